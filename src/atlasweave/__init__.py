@@ -1,0 +1,1 @@
+"""Multi-atlas segmentation of 3D CT and MR scans."""

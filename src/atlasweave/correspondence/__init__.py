@@ -1,0 +1,1 @@
+"""Supervoxels, box features, forests and matches."""

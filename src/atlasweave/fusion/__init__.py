@@ -1,0 +1,1 @@
+"""Distances, spatial context, patch search, votes, the corrector and the graph cut."""

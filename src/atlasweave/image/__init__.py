@@ -1,0 +1,1 @@
+"""Grids, scans and label maps; resampling, filters and intensities."""

@@ -1,0 +1,48 @@
+"""Intensities as bytes, on a scale that scans share."""
+
+import numpy as np
+
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.threads import chunks, thread_map
+
+Window = tuple[float, float]
+
+_SAMPLE_SIZE = 200_000
+
+
+def sample_of(voxels: np.ndarray) -> np.ndarray:
+    """A regular sample of the finite values."""
+    stride = max(int((voxels.size / _SAMPLE_SIZE) ** (1 / 3)), 1)
+    values = voxels[::stride, ::stride, ::stride]
+    return values[np.isfinite(values)]
+
+
+def is_hounsfield(voxels: np.ndarray) -> bool:
+    """Whether values look like CT: fat or air well below zero, and tissue or bone near it."""
+    low, high = np.percentile(sample_of(voxels), [2, 99.5])
+    return bool(-4000 < low < -40 and 0 < high < 4000)
+
+
+def own_window(voxels: np.ndarray) -> Window:
+    """A scan's robust range, which ignores hot voxels and any amount of empty padding."""
+    values = sample_of(voxels)
+    if not values.size:
+        return 0.0, 1.0
+    filled = values[values > values.min()]
+    low, high = np.percentile(filled if filled.size else values, [1, 99])
+    if high <= low:
+        low, high = values.min(), values.max()
+    return float(low), float(high if high > low else low + 1)
+
+
+def to_bytes(scan: Scan, window: Window) -> Scan:
+    """Spread a window over 0 to 255. Voxels that were not measured become 0."""
+    low, high = window
+    result = np.empty(scan.grid.shape, np.uint8)
+
+    def convert(slab: slice) -> None:
+        scaled = (scan.voxels[slab] - np.float32(low)) * np.float32(255 / (high - low))
+        result[slab] = np.fmin(np.fmax(scaled + np.float32(0.5), 0), 255)
+
+    thread_map(convert, chunks(len(result), max(2**19 // result[0].size, 1)))
+    return Scan(result, scan.grid)

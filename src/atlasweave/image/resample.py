@@ -1,0 +1,201 @@
+"""Moving voxels from one grid to another."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from atlasweave.image.filters import blend_axis
+from atlasweave.image.grid import Grid, transform_points
+from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.runtime.kernels import inlined, kernel
+
+
+@dataclass(frozen=True, eq=False)
+class Warp:
+    """Takes a target point `x` to the source point `affine @ (x + shift(x))`, in mm.
+
+    `shifts_mm` has shape (*shift_grid.shape, 3). Beyond its regular grid, the edge repeats.
+    A warp with shifts can be sampled onto regular grids only.
+    """
+
+    affine: np.ndarray = field(default_factory=lambda: np.eye(4))
+    shifts_mm: np.ndarray = field(default_factory=lambda: np.zeros((1, 1, 1, 3), np.float32))
+    shift_grid: Grid = field(default_factory=lambda: Grid.regular((1, 1, 1), 1))
+
+    def shifts_at(self, points_mm: np.ndarray) -> np.ndarray:
+        indices = self.shift_grid.to_index(points_mm).reshape(-1, 3).astype(np.float32)
+        return _interpolate_vectors(self.shifts_mm, indices).reshape(points_mm.shape)
+
+    def apply(self, points_mm: np.ndarray) -> np.ndarray:
+        return transform_points(self.affine, points_mm + self.shifts_at(points_mm))
+
+
+def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    """Linear resampling as float32, which averages where the target is coarser."""
+    if not (source.is_regular and target.is_regular):
+        spacing = np.minimum(source.spacing_mm, target.spacing_mm)
+        if not target.is_regular:
+            return warp_scan(Scan(voxels, source), target).voxels.astype(np.float32, copy=False)
+        straight = warp_scan(Scan(voxels, source), target.with_spacing(spacing))
+        voxels, source = straight.voxels, straight.grid
+    steps, firsts = target.spacing_mm / source.spacing_mm, source.to_index(target.origin_mm)
+    for axis in range(3):
+        centres = np.round(firsts[axis] + steps[axis] * np.arange(target.shape[axis]), 5)
+        first = int(centres[0])
+        if first >= 0 and np.array_equal(
+            centres, np.arange(first, voxels.shape[axis])[: len(centres)]
+        ):
+            voxels = voxels[(slice(None),) * axis + (slice(first, first + len(centres)),)]
+            continue
+        reach = max(round(float(steps[axis]), 5), 1.0)
+        sources = np.floor(centres - reach)[:, None] + 1 + np.arange(int(np.ceil(2 * reach)))
+        weights = np.maximum(1 - np.abs(sources - centres[:, None]) / reach, 0)
+        voxels = blend_axis(voxels, axis, sources, weights / weights.sum(axis=1, keepdims=True))
+    return np.ascontiguousarray(voxels, np.float32)
+
+
+def rescale_scan(scan: Scan, grid: Grid) -> Scan:
+    """`rescale` that keeps bytes as bytes."""
+    voxels = rescale(scan.voxels, scan.grid, grid)
+    return Scan((voxels + 0.5).astype(np.uint8) if scan.voxels.dtype == np.uint8 else voxels, grid)
+
+
+def warp_scan(scan: Scan, grid: Grid, warp: Warp | None = None) -> Scan:
+    """Trilinear samples of bytes or float32. Beyond the scan, its edge repeats."""
+    result = np.empty(grid.shape, scan.voxels.dtype)
+    rounding = np.float32(0.5 if result.dtype == np.uint8 else 0)
+    mapping = _index_mapping(scan.grid, grid, warp or Warp())
+    _sample_linear(np.ascontiguousarray(scan.voxels), mapping, rounding, result)
+    return Scan(result, grid)
+
+
+def warp_labels(
+    labels: LabelMap, grid: Grid, warp: Warp | None = None, *, outside: int = OUTSIDE
+) -> LabelMap:
+    """Nearest-neighbour samples. Points beyond the map get the label `outside`."""
+    result = np.empty(grid.shape, labels.voxels.dtype)
+    mapping = _index_mapping(labels.grid, grid, warp or Warp())
+    _sample_nearest(np.ascontiguousarray(labels.voxels), mapping, outside, result)
+    return LabelMap(result, grid)
+
+
+_Mapping = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
+    """The warp in voxels: a matrix, shifts already resampled along rows, and their placement."""
+    to_source = np.linalg.inv(source.affine) @ warp.affine
+    to_shifts = np.linalg.inv(warp.shift_grid.affine) @ target.affine
+    along_row = to_shifts[2, 2] * np.arange(target.shape[2]) + to_shifts[2, 3]
+    fractions = along_row % 1
+    shifts = np.moveaxis(warp.shifts_mm @ to_source[:3, :3].T.astype(np.float32), 3, 2)
+    sources = np.floor(along_row)[:, None] + [0, 1]
+    rows = blend_axis(shifts, 3, sources, np.stack([1 - fractions, fractions], axis=1))
+    return (to_source @ target.affine).astype(np.float32), rows, to_shifts.astype(np.float32)
+
+
+@inlined
+def _straddle(position: float, size: int) -> tuple[np.uint64, np.uint64, np.float32]:
+    """The voxels on both sides of a position, and the second one's share."""
+    clamped = min(max(np.float32(position), np.float32(0)), np.float32(size - 1))
+    low = np.int32(clamped)
+    return np.uint64(low), np.uint64(min(low + 1, size - 1)), clamped - np.float32(low)
+
+
+@inlined
+def _mix(first: float, second: float, share: np.float32) -> np.float32:
+    return np.float32(first) + share * (np.float32(second) - np.float32(first))
+
+
+@kernel
+def _locate_row(mapping: _Mapping, i: int, j: int, positions: np.ndarray) -> None:
+    matrix, rows, to_shifts = mapping
+    i0, i1, fi = _straddle(to_shifts[0, 0] * i + to_shifts[0, 3], rows.shape[0])
+    j0, j1, fj = _straddle(to_shifts[1, 1] * j + to_shifts[1, 3], rows.shape[1])
+    for axis in range(3):
+        start = np.float32(matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3])
+        step = matrix[axis, 2]
+        for k in range(positions.shape[1]):
+            near = _mix(rows[i0, j0, axis, k], rows[i0, j1, axis, k], fj)
+            far = _mix(rows[i1, j0, axis, k], rows[i1, j1, axis, k], fj)
+            positions[axis, k] = start + step * np.float32(np.int32(k)) + _mix(near, far, fi)
+
+
+@kernel
+def _sample_linear(
+    voxels: np.ndarray, mapping: _Mapping, rounding: np.float32, result: np.ndarray
+) -> None:
+    width = result.shape[2]
+    flat = voxels.ravel()
+    strides = (voxels.shape[1] * voxels.shape[2], voxels.shape[2], 1)
+    di = np.uint64(strides[0] * (voxels.shape[0] > 1))
+    dj = np.uint64(strides[1] * (voxels.shape[1] > 1))
+    dk = np.uint64(voxels.shape[2] > 1)
+    shares = np.empty((3, width), np.float32)
+    firsts = np.empty(width, np.uint32)
+    corners = np.empty((8, width), voxels.dtype)
+    # Only the look-ups are scalar; the loops before and after them vectorise.
+    for i in range(result.shape[0]):
+        for j in range(result.shape[1]):
+            _locate_row(mapping, i, j, shares)
+            firsts[:] = 0
+            for axis in range(3):
+                last = np.float32(voxels.shape[axis] - 1)
+                last_low = np.int32(max(voxels.shape[axis] - 2, 0))
+                stride = np.uint32(strides[axis])
+                for k in range(width):
+                    position = min(max(shares[axis, k], np.float32(0)), last)
+                    low = min(np.int32(position), last_low)
+                    shares[axis, k] = position - np.float32(low)
+                    firsts[k] += np.uint32(low) * stride
+            for k in range(width):
+                at = np.uint64(firsts[k])
+                corners[0, k], corners[1, k] = flat[at], flat[at + dk]
+                corners[2, k], corners[3, k] = flat[at + dj], flat[at + dj + dk]
+                at += di
+                corners[4, k], corners[5, k] = flat[at], flat[at + dk]
+                corners[6, k], corners[7, k] = flat[at + dj], flat[at + dj + dk]
+            for k in range(width):
+                fi, fj, fk = shares[0, k], shares[1, k], shares[2, k]
+                a, b = (
+                    _mix(corners[0, k], corners[1, k], fk),
+                    _mix(corners[2, k], corners[3, k], fk),
+                )
+                c, d = (
+                    _mix(corners[4, k], corners[5, k], fk),
+                    _mix(corners[6, k], corners[7, k], fk),
+                )
+                result[i, j, k] = _mix(_mix(a, b, fj), _mix(c, d, fj), fi) + rounding
+
+
+@kernel
+def _sample_nearest(
+    voxels: np.ndarray, mapping: _Mapping, outside: int, result: np.ndarray
+) -> None:
+    positions = np.empty((3, result.shape[2]), np.float32)
+    ni, nj, nk = voxels.shape
+    for i in range(result.shape[0]):
+        for j in range(result.shape[1]):
+            _locate_row(mapping, i, j, positions)
+            for k in range(result.shape[2]):
+                a, b, c = positions[0, k] + 0.5, positions[1, k] + 0.5, positions[2, k] + 0.5
+                if 0 <= a < ni and 0 <= b < nj and 0 <= c < nk:
+                    result[i, j, k] = voxels[np.uint32(a), np.uint32(b), np.uint32(c)]
+                else:
+                    result[i, j, k] = outside
+
+
+@kernel
+def _interpolate_vectors(vectors: np.ndarray, indices: np.ndarray) -> np.ndarray:
+    result = np.empty(indices.shape, np.float32)
+    for n in range(len(indices)):
+        i0, i1, fi = _straddle(indices[n, 0], vectors.shape[0])
+        j0, j1, fj = _straddle(indices[n, 1], vectors.shape[1])
+        k0, k1, fk = _straddle(indices[n, 2], vectors.shape[2])
+        for axis in range(3):
+            a = _mix(vectors[i0, j0, k0, axis], vectors[i0, j0, k1, axis], fk)
+            b = _mix(vectors[i0, j1, k0, axis], vectors[i0, j1, k1, axis], fk)
+            c = _mix(vectors[i1, j0, k0, axis], vectors[i1, j0, k1, axis], fk)
+            d = _mix(vectors[i1, j1, k0, axis], vectors[i1, j1, k1, axis], fk)
+            result[n, axis] = _mix(_mix(a, b, fj), _mix(c, d, fj), fi)
+    return result

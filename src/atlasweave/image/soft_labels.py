@@ -1,0 +1,107 @@
+"""Probabilities of many structures, each kept only where it is not zero."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.image.grid import Box, Grid, bounding_box, overlap
+from atlasweave.image.resample import rescale
+from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.threads import thread_map
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """Float32 values inside a box of some grid, and zero elsewhere."""
+
+    box: Box
+    values: np.ndarray
+
+    def within(self, box: Box) -> np.ndarray:
+        """The values in another box of the same grid."""
+        result = np.zeros([span.stop - span.start for span in box], np.float32)
+        there, here = overlap(box, self.box)
+        result[there] = self.values[here]
+        return result
+
+    def trimmed(self, floor: float = 0) -> "Region | None":
+        """The smallest region that holds all values above `floor`, if there are any."""
+        inner = bounding_box(self.values > floor)
+        if inner is None:
+            return None
+        spans = zip(self.box, inner, strict=True)
+        box = tuple(slice(own.start + span.start, own.start + span.stop) for own, span in spans)
+        return Region(box, self.values[inner].copy())
+
+
+@dataclass(frozen=True, eq=False)
+class SoftLabels:
+    """A probability map per structure index. What is left of 1 is the background's."""
+
+    grid: Grid
+    regions: dict[int, Region]
+
+    @classmethod
+    def of(cls, labels: LabelMap) -> "SoftLabels":
+        regions = {
+            index: Region(box, (labels.voxels[box] == index).astype(np.float32))
+            for index, box in label_boxes(labels.voxels).items()
+        }
+        return cls(labels.grid, regions)
+
+    def total(self) -> np.ndarray:
+        """The probability of any structure."""
+        result = np.zeros(self.grid.shape, np.float32)
+        for region in self.regions.values():
+            result[region.box] += region.values
+        return result
+
+    def labels(self) -> LabelMap:
+        """The most probable label of each voxel."""
+        best = self.total()
+        np.subtract(1, best, out=best)
+        voxels = np.zeros(self.grid.shape, np.uint16)
+        for index, region in sorted(self.regions.items()):
+            np.copyto(voxels[region.box], index, where=region.values > best[region.box])
+            np.maximum(best[region.box], region.values, out=best[region.box])
+        return LabelMap(voxels, self.grid)
+
+    def resampled(self, grid: Grid) -> "SoftLabels":
+        """The same probabilities on another grid of the same frame."""
+
+        def move(region: Region) -> Region | None:
+            padded = self.grid.grow(region.box, self.grid.spacing_mm + grid.spacing_mm)
+            source = self.grid.crop(padded)
+            box = grid.box_around(source.corners_mm)
+            if box is None:
+                return None
+            return Region(box, rescale(region.within(padded), source, grid.crop(box))).trimmed()
+
+        moved = zip(self.regions, thread_map(move, self.regions.values()), strict=True)
+        return SoftLabels(grid, {index: region for index, region in moved if region})
+
+
+def label_boxes(labels: np.ndarray) -> dict[int, Box]:
+    """The bounding box of each structure index that occurs."""
+    bounds = _label_bounds(np.ascontiguousarray(labels, np.uint16))
+    return {
+        index: tuple(map(slice, bounds[index, 0].tolist(), bounds[index, 1].tolist()))
+        for index in np.flatnonzero(bounds[:, 1, 0]).tolist()
+    }
+
+
+@kernel
+def _label_bounds(labels: np.ndarray) -> np.ndarray:
+    bounds = np.zeros((OUTSIDE, 2, 3), np.int32)
+    for i in range(labels.shape[0]):
+        for j in range(labels.shape[1]):
+            for k in range(labels.shape[2]):
+                label = labels[i, j, k]
+                if label == 0 or label == OUTSIDE:
+                    continue
+                unseen = bounds[label, 1, 0] == 0
+                for axis, at in enumerate((i, j, k)):
+                    bounds[label, 0, axis] = at if unseen else min(bounds[label, 0, axis], at)
+                    bounds[label, 1, axis] = max(bounds[label, 1, axis], at + 1)
+    return bounds

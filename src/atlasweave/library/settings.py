@@ -1,0 +1,33 @@
+"""What `build` derives from the atlases."""
+
+import hashlib
+from dataclasses import dataclass
+
+from atlasweave.image.intensity import Window, own_window, to_bytes
+from atlasweave.image.volumes import Scan
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Values are rounded coarsely, so that similar sets of atlases share their per-atlas work."""
+
+    hounsfield_window: Window | None
+    """The window of every scan, for CT. Other scans are each windowed by their own values."""
+    region_mm: float
+    """The side of a cube as large as the typical box around an atlas's labels."""
+    coarse_mm: float
+    """The voxel size at which forests look at whole scans."""
+    medium_mm: float
+    """The voxel size at which the labelled region is aligned."""
+    fine_mm: float
+    """The voxel size at which boundaries are drawn."""
+    seed: int = 0
+
+    def windowed(self, scan: Scan) -> Scan:
+        """The scan as bytes. Crop it first, to window a region by its own values."""
+        return to_bytes(scan, self.hounsfield_window or own_window(scan.voxels))
+
+
+def digest(*values: object) -> str:
+    """A short name for values whose `repr` says all about them."""
+    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]

@@ -1,0 +1,1 @@
+"""Build, segment and match: the methods, and where they run."""

@@ -1,0 +1,74 @@
+"""Self-configuration: a library's settings, from its atlases alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from atlasweave.image.grid import bounding_box
+from atlasweave.image.intensity import Window, is_hounsfield, sample_of
+from atlasweave.image.soft_labels import label_boxes
+from atlasweave.library.atlas import Arrays, Atlas
+from atlasweave.library.settings import Settings
+from atlasweave.runtime.threads import thread_map
+
+_COARSE_VOXELS_PER_SCAN = 300_000
+_COARSE_VOXELS_ACROSS_REGION = 18
+_MEDIUM_VOXELS_ACROSS_REGION = 70
+_FINE_VOXELS_ACROSS_REGION = 160
+
+
+def configure(atlases: Sequence[Atlas], *, seed: int = 0) -> Settings:
+    surveys = thread_map(_survey, atlases)
+
+    def typical(name: str) -> np.ndarray:
+        return np.median([survey[name] for survey in surveys], axis=0)
+
+    finest_mm = float(typical("spacing_mm").min())
+    region_mm = _rounded(float(np.cbrt(typical("region_mm").prod())))
+    scan_mm = float(np.cbrt(typical("extent_mm").prod()))
+    coarse_mm = min(
+        scan_mm / np.cbrt(_COARSE_VOXELS_PER_SCAN), region_mm / _COARSE_VOXELS_ACROSS_REGION
+    )
+    medium_mm = max(region_mm / _MEDIUM_VOXELS_ACROSS_REGION, 1.4 * finest_mm)
+    return Settings(
+        hounsfield_window=_window(typical("range")) if typical("hounsfield") > 0.5 else None,
+        region_mm=region_mm,
+        coarse_mm=_rounded(max(coarse_mm, medium_mm)),
+        medium_mm=_rounded(medium_mm),
+        fine_mm=_rounded(max(region_mm / _FINE_VOXELS_ACROSS_REGION, finest_mm)),
+        seed=seed,
+    )
+
+
+def _survey(atlas: Atlas) -> Arrays:
+    def measure() -> Arrays:
+        scan, labels = atlas.scan(), atlas.labels()
+        box = bounding_box(labels.voxels) or scan.grid.whole
+        levels = [
+            np.nanmedian(scan.voxels[own][labels.voxels[own] == index])
+            for index, own in label_boxes(labels.voxels).items()
+        ]
+        levels.extend(np.percentile(sample_of(scan.voxels[box]), [30, 90]))
+        return {
+            "spacing_mm": scan.grid.spacing_mm,
+            "extent_mm": scan.grid.extent_mm,
+            "region_mm": scan.grid.crop(box).extent_mm,
+            "hounsfield": np.array([is_hounsfield(scan.voxels)], float),
+            "range": np.array([np.nanmin(levels), np.nanmax(levels)], float),
+        }
+
+    return atlas.derived("survey", 1, measure)
+
+
+def _window(levels: np.ndarray) -> Window:
+    """A window that holds every structure and its surroundings, with room for contrast agent."""
+    low, high = levels
+    width = max(high - low, 200)
+    return float(np.floor((low - 0.1 * width) / 50) * 50), float(
+        np.ceil((high + 0.3 * width) / 50) * 50
+    )
+
+
+def _rounded(length_mm: float) -> float:
+    """The nearest step of a scale that doubles every four steps."""
+    return float(f"{2 ** (round(4 * np.log2(length_mm)) / 4):.3g}")
