@@ -1,31 +1,31 @@
 """One labelled scan, in a folder of plain arrays."""
 
 import json
-from collections.abc import Callable, Mapping
+import shutil
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
+from threading import Lock
+from typing import Any
+from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
 from atlasweave.image.grid import Grid
 from atlasweave.image.upright import Upright
 from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.library.arrays import UNREADABLE, Arrays, StoredArray, save_arrays, verified
 from atlasweave.library.settings import digest
 from atlasweave.runtime.atomic import published
+from atlasweave.runtime.errors import InputError
 
-Arrays = Mapping[str, np.ndarray]
+__all__ = ["Arrays", "Atlas"]
 
-
-def save_arrays(folder: Path, arrays: Arrays) -> None:
-    folder.mkdir()
-    for name, array in arrays.items():
-        np.save(folder / f"{name}.npy", array, allow_pickle=False)
-
-
-def load_arrays(folder: Path) -> Arrays:
-    # Mapped copy-on-write: read-only arrays would make Numba compile every kernel twice.
-    return {path.stem: np.asarray(np.load(path, mmap_mode="c")) for path in folder.glob("*.npy")}
+_FACTS = "atlas.json"
+_ORIGINAL = "original.npz"
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,43 +36,70 @@ class Atlas:
     folder: Path
     structure_ids: tuple[int, ...]
     """The library's label ids, in the order of its structure indices."""
-    _unsaved: dict[str, Arrays] = field(default_factory=dict, repr=False)
+    _stored: dict[str, dict[str, StoredArray]] = field(default_factory=dict, init=False, repr=False)
+    _unsaved: dict[str, Arrays] = field(default_factory=dict, init=False, repr=False)
+    _locks: dict[str, Lock] = field(default_factory=dict, init=False, repr=False)
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        """Another process gets the atlas's address, and reads the rest from the shared disk."""
+        return Atlas, (self.name, self.folder.absolute(), self.structure_ids)
 
     @staticmethod
     def write(folder: Path, scan: Scan, labels: LabelMap) -> None:
         """Store a scan, and the user's label ids on the same grid."""
-        ids = np.union1d(labels.voxels[labels.voxels != 0], [0]).astype(np.int64)
+        ids = np.union1d(labels.voxels[labels.voxels != 0].astype(np.int64), [0])
+        ids = np.concatenate([[0], ids[ids != 0]])
         turn = Upright.of(scan.grid).turn
-        indices = np.searchsorted(ids, turn(labels.voxels)).astype(np.uint16)
+        own = turn(labels.voxels)
+        indices = np.zeros(own.shape, np.uint16)
+        indices[own != 0] = np.searchsorted(ids[1:], own[own != 0]) + 1
         facts = {"shape": scan.grid.shape, "affine": scan.grid.affine.tolist(), "ids": ids.tolist()}
         with published(folder) as draft:
             draft.mkdir()
-            np.savez_compressed(draft / "original.npz", voxels=turn(scan.voxels), labels=indices)
-            (draft / "atlas.json").write_text(json.dumps(facts), encoding="utf-8")
+            _save_npz(draft / _ORIGINAL, voxels=turn(scan.voxels), labels=indices)
+            (draft / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
+
+    @property
+    def fingerprint(self) -> str:
+        """In a library, an atlas's folder is named after its contents."""
+        return self.folder.name
 
     @cached_property
-    def _facts(self) -> dict[str, list]:
-        return json.loads((self.folder / "atlas.json").read_text(encoding="utf-8"))
+    def _facts(self) -> tuple[Grid, tuple[int, ...]]:
+        with self._reading(_FACTS) as path:
+            facts = json.loads(path.read_text(encoding="utf-8"))
+            grid = Grid(tuple(facts["shape"]), np.array(facts["affine"], float).reshape(4, 4))
+            return grid, tuple(facts["ids"][1:])
 
     @cached_property
     def upright(self) -> Upright:
-        return Upright.of(Grid(tuple(self._facts["shape"]), np.array(self._facts["affine"])))
+        return Upright.of(self._facts[0])
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        """The user's label ids that occur in this atlas."""
+        return self._facts[1]
 
     @cached_property
     def indices(self) -> tuple[int, ...]:
         """The structures that this atlas has labelled. It abstains on all others."""
-        return tuple(self.structure_ids.index(own) + 1 for own in self._facts["ids"][1:])
+        with self._reading(_FACTS):
+            return tuple(self.structure_ids.index(own) + 1 for own in self.ids)
 
     def scan(self) -> Scan:
         """The original intensities, upright. Each call reads them from disk."""
-        with np.load(self.folder / "original.npz") as stored:
-            return Scan(np.ascontiguousarray(stored["voxels"]), self.upright.grid)
+        return Scan(self._original("voxels"), self.upright.grid)
 
     def labels(self) -> LabelMap:
         """Structure indices, upright. Each call reads them from disk."""
-        with np.load(self.folder / "original.npz") as stored:
-            voxels = np.array([0, *self.indices], np.uint16)[stored["labels"]]
-        return LabelMap(np.ascontiguousarray(voxels), self.upright.grid)
+        table = np.array([0, *self.indices], np.uint16)
+        return LabelMap(table[self._original("labels")], self.upright.grid)
+
+    def verify(self, *, thorough: bool = False) -> None:
+        """Refuse missing or cut-off files and, if thorough, any changed byte."""
+        with self._reading(_ORIGINAL) as path, ZipFile(path) as stored:
+            if not self.ids or (thorough and stored.testzip()):
+                raise ValueError
 
     def derived(self, kind: str, recipe: object, compute: Callable[[], Arrays]) -> Arrays:
         """Arrays that are computed when first asked for, and then mapped from disk.
@@ -80,15 +107,54 @@ class Atlas:
         `recipe` is everything that they depend on besides the atlas, such as its settings.
         """
         name = f"{kind}-{digest(recipe, self.indices)}"
-        folder = self.folder / "derived" / name
-        if name in self._unsaved:
-            return self._unsaved[name]
-        if not folder.is_dir():
-            arrays = compute()
-            try:
-                with published(folder) as draft:
-                    save_arrays(draft, arrays)
-            except OSError:  # the library is read-only, or another process was quicker
-                self._unsaved[name] = arrays
+        with self._locks.setdefault(name, Lock()):
+            if name in self._unsaved:
+                return self._unsaved[name]
+            folder = self.folder / "derived" / name
+            if (arrays := self._load(folder)) is not None:
                 return arrays
-        return load_arrays(folder)
+            arrays = compute()
+            # The library may be read-only or full, or another process may have been quicker.
+            with suppress(OSError), published(folder, durable=False) as draft:
+                save_arrays(draft, arrays)
+            if (saved := self._load(folder)) is not None:
+                return saved
+            return self._unsaved.setdefault(name, arrays)
+
+    def _load(self, folder: Path) -> Arrays | None:
+        """Derived arrays, if they are whole. Damaged ones make way for new ones."""
+        if not folder.is_dir():
+            return None
+        try:
+            if folder.name not in self._stored:
+                self._stored[folder.name] = verified(folder)
+            return {name: stored.load() for name, stored in self._stored[folder.name].items()}
+        except UNREADABLE:
+            self._stored.pop(folder.name, None)
+            shutil.rmtree(folder, ignore_errors=True)
+            return None
+
+    def _original(self, name: str) -> np.ndarray:
+        with self._reading(_ORIGINAL) as path, path.open("rb") as file:
+            voxels = np.load(file, allow_pickle=False)[name]
+            return np.ascontiguousarray(voxels).reshape(self.upright.grid.shape)
+
+    @contextmanager
+    def _reading(self, name: str) -> Iterator[Path]:
+        try:
+            yield self.folder / name
+        except (InputError, PermissionError):
+            raise
+        except (*UNREADABLE, BadZipFile, zlib.error) as error:
+            raise InputError(
+                f"{self.folder / name}: the library is damaged, as atlas '{self.name}' cannot be "
+                "read. Restore it from a copy, build it again, or `remove` that atlas."
+            ) from error
+
+
+def _save_npz(path: Path, **arrays: np.ndarray) -> None:
+    """`np.savez_compressed` at zlib's quickest level."""
+    with ZipFile(path, "w", zlib.DEFLATED, compresslevel=1) as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as file:
+                np.save(file, np.ascontiguousarray(array), allow_pickle=False)

@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+
 from atlasweave.image.volumes import Structure
-from atlasweave.library.atlas import Arrays, Atlas
-from atlasweave.library.settings import Settings
+from atlasweave.library.arrays import Arrays, fingerprint
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.settings import Settings, digest
 
 
 @dataclass(frozen=True)
@@ -16,6 +19,10 @@ class Learned:
     atlas_dice: dict[str, dict[int, float]] = field(default_factory=dict)
     """Out-of-fold Dice, by atlas name and label id."""
 
+    @property
+    def fingerprint(self) -> str:
+        return fingerprint(*(np.asarray(self.arrays[name]) for name in sorted(self.arrays)))
+
 
 @dataclass(frozen=True, eq=False)
 class Library:
@@ -23,3 +30,15 @@ class Library:
     structures: tuple[Structure, ...]
     settings: Settings
     learned: Learned = field(default_factory=Learned)
+
+    @property
+    def labelled(self) -> dict[int, Structure]:
+        """The structures that at least one atlas has, by index."""
+        indices = sorted({index for atlas in self.atlases for index in atlas.indices})
+        return {index: self.structures[index - 1] for index in indices}
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for all that a result depends on."""
+        atlases = [(atlas.name, atlas.fingerprint) for atlas in self.atlases]
+        return digest(atlases, self.structures, self.settings, self.learned.fingerprint)

@@ -1,23 +1,56 @@
 """Writes that appear whole or not at all."""
 
+import os
 import shutil
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 STAGING_FOLDER = ".partial"
+"""How the names of hidden folders of unfinished work begin."""
 
 
 @contextmanager
-def published(destination: Path) -> Iterator[Path]:
-    """Yield a path of the same name to write a file or folder to, then move it into place."""
-    staging = destination.parent / STAGING_FOLDER / uuid.uuid4().hex
-    staging.mkdir(parents=True)
+def staging(parent: Path) -> Iterator[Path]:
+    """Yield an empty hidden folder inside `parent`, and delete it afterwards."""
+    folder = parent / f"{STAGING_FOLDER}-{uuid.uuid4().hex[:12]}"
+    folder.mkdir(parents=True)
     try:
-        yield staging / destination.name
-        (staging / destination.name).replace(destination)
+        yield folder
     finally:
-        shutil.rmtree(staging, ignore_errors=True)
-        with suppress(OSError):  # another writer is still at work there
-            staging.parent.rmdir()
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def published(destination: Path, *, durable: bool = True) -> Iterator[Path]:
+    """Yield a path of the same name to write a file or folder to, then move it into place.
+
+    A durable write also survives a power cut.
+    """
+    with staging(destination.parent) as folder:
+        yield folder / destination.name
+        if durable:
+            flush(folder)
+        (folder / destination.name).replace(destination)
+
+
+def flush(folder: Path) -> None:
+    """Wait until the files under a folder are on the disk."""
+    for path in files_under(folder):
+        with path.open("r+b") as file:
+            os.fsync(file.fileno())
+
+
+def files_under(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.rglob("*") if path.is_file())
+
+
+def unfinished_under(folder: Path) -> list[Path]:
+    """The staging folders of writers that are at work, or that were killed."""
+    return [
+        Path(parent, name)
+        for parent, names, _ in os.walk(folder)
+        for name in names
+        if name.startswith(f"{STAGING_FOLDER}-")
+    ]

@@ -1,0 +1,82 @@
+"""Named arrays as a folder of `.npy` files with checksums."""
+
+import hashlib
+import json
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from math import prod
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.runtime.threads import chunks
+
+Arrays = Mapping[str, np.ndarray]
+
+UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError)
+"""What reading a missing, cut-off or garbled file can raise."""
+
+_CHECKSUMS = "checksums.json"
+_BLOCK_BYTES = 2**20
+
+
+def fingerprint(*arrays: np.ndarray) -> str:
+    """A name for the arrays' shapes, types and values, however they lie in memory."""
+    digest = hashlib.sha256()
+    for array in map(np.atleast_1d, arrays):
+        digest.update(repr((array.shape, array.dtype.str)).encode())
+        rows = max(16 * _BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
+        for slab in chunks(len(array), rows):
+            digest.update(np.ascontiguousarray(array[slab]).data)
+    return digest.hexdigest()[:20]
+
+
+def save_arrays(folder: Path, arrays: Arrays) -> None:
+    folder.mkdir()
+    checksums = {}
+    for name, array in arrays.items():
+        np.save(folder / f"{name}.npy", np.asarray(array, order="C"), allow_pickle=False)
+        checksums[name] = _checksum(folder / f"{name}.npy")
+    (folder / _CHECKSUMS).write_text(json.dumps(checksums), encoding="utf-8")
+
+
+def load_arrays(folder: Path) -> Arrays:
+    return {name: stored.load() for name, stored in verified(folder).items()}
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """Where an array lies, so that loading it again needs no parsing."""
+
+    path: Path
+    dtype: np.dtype
+    shape: tuple[int, ...]
+    offset: int
+
+    def load(self) -> np.ndarray:
+        # Every map holds a file open, so small arrays are read instead.
+        if prod(self.shape) * self.dtype.itemsize < _BLOCK_BYTES:
+            return np.fromfile(self.path, self.dtype, offset=self.offset).reshape(self.shape)
+        # Mapped copy-on-write: read-only arrays would make Numba compile every kernel twice.
+        return np.asarray(np.memmap(self.path, self.dtype, "c", self.offset, self.shape))
+
+
+def verified(folder: Path) -> dict[str, StoredArray]:
+    """The folder's arrays, once their checksums hold: kernels check no bounds."""
+    result = {}
+    for name, checksum in json.loads((folder / _CHECKSUMS).read_text(encoding="utf-8")).items():
+        path = folder / f"{name}.npy"
+        if _checksum(path) != checksum:
+            raise ValueError(f"{path.name} fails its checksum")
+        mapped = np.lib.format.open_memmap(path, "r")
+        result[name] = StoredArray(path, mapped.dtype, mapped.shape, mapped.offset)
+    return result
+
+
+def _checksum(path: Path) -> int:
+    value = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            value = zlib.crc32(block, value)
+    return value
