@@ -1,0 +1,131 @@
+"""Everything that is wrong with a data set, at once."""
+
+import hashlib
+import os
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+
+from atlasweave.formats.datasets import Case, Dataset, paired, survey_dataset
+from atlasweave.formats.files import Refusal, listed
+from atlasweave.formats.labels import MAX_IDS, label_ids, read_labels
+from atlasweave.formats.scans import DEFAULTS, ReadOptions, read_scan
+from atlasweave.formats.structures import structures_for
+from atlasweave.image.upright import Upright
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.progress import tracked_map
+
+
+@dataclass(frozen=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    """An error stops a build."""
+    file: str
+    problem: str
+    fix: str
+
+    def __str__(self) -> str:
+        return f"{self.file}: {self.problem}. {self.fix}."
+
+
+@dataclass
+class _Findings:
+    problems: list[Problem] = field(default_factory=list)
+    fingerprint: str = ""
+    ids: frozenset[int] = frozenset()
+
+
+def fingerprint(scan: Scan) -> str:
+    """Equal for the same voxel values, whatever the name, format, axis order or origin."""
+    upright = Upright.of(scan.grid).turn(scan.voxels)
+    digest = hashlib.sha256(repr(upright.shape).encode())
+    for plane in upright:
+        digest.update(np.add(plane, 0, dtype=np.float32, order="C").data)  # -0 becomes 0
+    return digest.hexdigest()
+
+
+def check_dataset(
+    dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS
+) -> list[Problem]:
+    """Read every case, and list the errors and then the warnings."""
+    problems = []
+    if not isinstance(dataset, Dataset):
+        try:
+            dataset, refusals = survey_dataset(Path(dataset), options)
+        except Refusal as refusal:
+            return [_error(refusal)]
+        problems += map(_error, refusals)
+    findings = tracked_map("Checking", partial(_examine, dataset, options), dataset.cases)
+    problems += [problem for found in findings for problem in found.problems]
+    problems += _duplicates(dataset, findings) + _structure_problems(dataset, findings)
+    return sorted(problems, key=lambda problem: problem.severity)
+
+
+def _error(refusal: Refusal) -> Problem:
+    return Problem("error", refusal.file, refusal.problem, refusal.fix)
+
+
+def _examine(dataset: Dataset, options: ReadOptions, case: Case) -> _Findings:
+    found, scan = _Findings(), None
+    accept = "Check that this is as you meant it"
+    try:
+        scan = read_scan(case.image, options)
+        found.fingerprint = fingerprint(scan.scan)
+        found.problems += [Problem("warning", scan.name, note, accept) for note in scan.notes]
+    except Refusal as refusal:
+        found.problems.append(_error(refusal))
+    try:
+        labels = read_labels(case.labels, options, on=scan, known=dataset.structures)
+        if scan:
+            paired(scan, labels)
+        found.ids = frozenset(label_ids(labels.labels.voxels).tolist())
+        found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
+    except Refusal as refusal:
+        found.problems.append(_error(refusal))
+    return found
+
+
+def _duplicates(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+    first: dict[str, Case] = {}
+    problems = []
+    for case, found in zip(dataset.cases, findings, strict=True):
+        if found.fingerprint and (twin := first.setdefault(found.fingerprint, case)) is not case:
+            fix = "Remove one, or it counts twice in every vote"
+            problem = f"is the same scan as {twin.image}"
+            problems.append(Problem("warning", str(case.image), problem, fix))
+    return problems
+
+
+def _structure_problems(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+    where = str(dataset.path)
+    ids = frozenset().union(*(found.ids for found in findings))
+    if len(ids) > MAX_IDS:
+        problem = f"has {len(ids):,} different labels in all, over the limit of {MAX_IDS:,}"
+        return [Problem("error", where, problem, "Give each structure one id in all cases")]
+    lacking = defaultdict(list)
+    for case, found in zip(dataset.cases, findings, strict=True):
+        if found.ids:
+            lacking[case] = [
+                s.name for s in structures_for(sorted(ids - found.ids), dataset.structures)
+            ]
+    fix = "Label what is in view; otherwise this atlas abstains on it"
+    problems = [
+        Problem("warning", str(case.labels), f"has no {listed(names)}, unlike other cases", fix)
+        for case, names in lacking.items()
+        if names
+    ]
+    named = {structure.id for structure in dataset.structures}
+    if named and (unnamed := [str(label) for label in sorted(ids - named)]):
+        problem = f"some labels have no name: {listed(unnamed)}"
+        problems.append(Problem("warning", where, problem, "Name them, or erase them if stray"))
+    unused = [structure.name for structure in dataset.structures if structure.id not in ids]
+    if unused and all(found.ids for found in findings) and ids:
+        problem = f"no case has {listed(unused)}"
+        problems.append(
+            Problem("warning", where, problem, "Add a case that does, or drop the name")
+        )
+    return problems

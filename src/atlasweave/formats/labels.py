@@ -1,0 +1,153 @@
+"""Label maps in: exact ids from one volume, or named masks laid over one another."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import Refusal, entries, is_dicom, name_of, reading, volume_files
+from atlasweave.formats.placement import onto_grid, place_labels
+from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
+from atlasweave.formats.segments import Segment, overlay
+from atlasweave.formats.stored import Stored, slabs_of
+from atlasweave.formats.structures import merged_by_name, slicer_segments
+from atlasweave.image.volumes import LabelMap, Structure
+
+__all__ = ["LoadedLabels", "label_ids", "named_structures", "onto_grid", "read_labels"]
+
+MAX_IDS = 4096
+MAX_ID = 2**32 - 1
+_ROUNDING = 0.01
+_SWAPPED = "If it is a scan, image and labels are swapped"
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedLabels:
+    labels: LabelMap
+    """The user's ids, in the smallest unsigned type."""
+    structures: tuple[Structure, ...] = ()
+    """Those that the file names, under the ids that they have in `labels`."""
+    notes: tuple[str, ...] = ()
+    name: str = "the label map"
+
+
+def read_labels(
+    source: Source,
+    options: ReadOptions = DEFAULTS,
+    *,
+    on: LoadedScan | None = None,
+    known: Sequence[Structure] = (),
+) -> LoadedLabels:
+    """Read labels, on the grid of the scan `on` if there is one.
+
+    Besides what `read_scan` takes, the source may be a folder with one mask per structure, an
+    RTSTRUCT or a DICOM SEG. These and `.seg.nrrd` name their structures, which then get the ids
+    of their namesakes among `known`.
+    """
+    name, segments = _open(source, options, on)
+    if isinstance(segments, Stored):
+        labels, notes = _placed(segments, segments.channel(options.channel), options, on)
+        _check_count(name, len(label_ids(labels.voxels)))
+        return LoadedLabels(labels, (), notes, name)
+    _check_count(name, len(segments))
+    structures = merged_by_name(known, [segment.structure for segment in segments])
+    labels, own, notes = overlay(name, segments, structures, on.scan.grid if on else None)
+    return LoadedLabels(labels, own, notes, name)
+
+
+def named_structures(source: Source) -> list[Structure]:
+    """The structures that a source names, from its header alone. An id of 0 stands for none."""
+    _, segments = _open(source, DEFAULTS, None)
+    return [] if isinstance(segments, Stored) else [segment.structure for segment in segments]
+
+
+def label_ids(voxels: np.ndarray) -> np.ndarray:
+    """The distinct values other than 0, in order. Only the first voxel of each run is sorted."""
+    found = []
+    for slab in slabs_of(voxels.T if voxels.flags.c_contiguous else voxels):
+        flat = slab.ravel("K")
+        found += [flat[:1], np.unique(flat[1:][flat[1:] != flat[:-1]])]
+    ids = np.unique(np.concatenate(found))
+    return ids[ids != 0]
+
+
+def _open(
+    source: Source, options: ReadOptions, on: LoadedScan | None
+) -> tuple[str, Stored | list[Segment]]:
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and path.is_dir() and (masks := volume_files(path)):
+        return str(path), _mask_files(masks, options, on)
+    if path and (path.is_dir() or is_dicom(path)):
+        from atlasweave.formats.dicom_labels import dicom_segments
+
+        files = entries(path) if path.is_dir() else [path]
+        return str(path), dicom_segments(path, list(filter(is_dicom, files)), on)
+    stored = open_volume(source, options)
+    with reading(stored.name, "a Slicer segmentation"):
+        described = slicer_segments(stored.tags)
+    if not described:
+        return stored.name, stored
+
+    @cache
+    def layer(index: int) -> tuple[LabelMap, tuple[str, ...]]:
+        # Slicer crops to the segments; a file without an origin has lost its geometry.
+        trusted = bool(stored.grid.origin_mm.any()) and not options.same_grid
+        return _placed(stored, min(index, stored.channels - 1), options, on, trusted=trusted)
+
+    return stored.name, [Segment(s, partial(layer, index), s.id or None) for s, index in described]
+
+
+def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) -> list[Segment]:
+    def reader(file: Path) -> Callable[[], tuple[LabelMap, tuple[str, ...]]]:
+        def read() -> tuple[LabelMap, tuple[str, ...]]:
+            stored = open_volume(file)
+            labels, notes = _placed(stored, stored.channel(options.channel), options, on)
+            if len(label_ids(labels.voxels)) > 1:
+                fix = "Keep only one binary mask per structure in a case's label folder"
+                raise Refusal(file, "has several values, so it is not one structure's mask", fix)
+            return labels, notes
+
+        return read
+
+    return [Segment(Structure(0, name_of(file)), reader(file)) for file in files]
+
+
+def _placed(
+    stored: Stored, channel: int, options: ReadOptions, on: LoadedScan | None, trusted: bool = False
+) -> tuple[LabelMap, tuple[str, ...]]:
+    with reading(stored.name, "a label map"):
+        slabs = [_as_ids(stored.name, slab).T for slab in stored.slabs(channel)]
+        labels = LabelMap(np.ascontiguousarray(np.concatenate(slabs)).T, stored.grid)
+    if on is None:
+        return labels, stored.notes
+    names = stored.name, on.name
+    return place_labels(
+        labels, on.scan.grid, same_grid=options.same_grid, names=names, trusted=trusted
+    )
+
+
+def _as_ids(name: str, values: np.ndarray) -> np.ndarray:
+    if values.dtype.kind == "f":
+        if not np.isfinite(values).all():
+            raise Refusal(name, "has NaN or infinite labels", "Set the background to 0")
+        whole = np.rint(values)
+        if (off := np.abs(values - whole) > _ROUNDING).any():
+            problem = f"has fractions such as {values[off][0]:.6g}"
+            problem += ", like a probability map or an interpolated mask"
+            fix = f"Threshold it, or resample by nearest neighbour. {_SWAPPED}"
+            raise Refusal(name, problem, fix)
+        values = whole
+    low, high = int(values.min()), int(values.max())
+    if low < 0 or high > MAX_ID:
+        problem = f"has the label {low if low < 0 else high}, outside 0 to {MAX_ID:,}"
+        raise Refusal(name, problem, f"Renumber it. {_SWAPPED}")
+    return values.astype(np.min_scalar_type(high), copy=False)
+
+
+def _check_count(name: str, count: int) -> None:
+    if count > MAX_IDS:
+        problem = f"has {count:,} different labels, over the limit of {MAX_IDS:,}"
+        raise Refusal(name, problem, f"Merge some. {_SWAPPED}")

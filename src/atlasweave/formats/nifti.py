@@ -1,0 +1,142 @@
+"""NIfTI, Analyze and MGZ, through nibabel."""
+
+import gzip
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import nibabel as nib
+import numpy as np
+from nibabel.arrayproxy import ArrayProxy
+from nibabel.openers import ImageOpener
+
+from atlasweave.formats.files import reading
+from atlasweave.formats.stored import (
+    LPS_TO_RAS,
+    Stored,
+    check_numbers,
+    open_array,
+    slab_spans,
+    split_shape,
+)
+from atlasweave.image.grid import Grid, affine_of
+
+_KIND = "a NIfTI, Analyze or MGZ image"
+_MM_PER_UNIT = {1: 1000.0, 3: 0.001}
+_SCANNER = 1
+_GEOMETRY_FIELDS = (
+    *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
+    *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
+)
+
+
+def open_nibabel(source: Any) -> Stored:
+    """Open a path or a nibabel image."""
+    name = str(source if isinstance(source, Path) else source.get_filename() or "the nibabel image")
+    with reading(name, _KIND):
+        image: Any = nib.load(source) if isinstance(source, Path) else source
+        affine, header, notes = _geometry(image)
+        proxy = image.dataobj
+        if not (isinstance(proxy, ArrayProxy) and isinstance(proxy.file_like, str)):
+            return replace(open_array(np.asarray(proxy), affine, name), header=header, notes=notes)
+    check_numbers(name, proxy.dtype)
+    shape, channels = split_shape(proxy.shape)
+    slabs = partial(_stream, name, proxy, shape)
+    return Stored(name, Grid(shape, affine), channels, slabs, header, notes=notes)
+
+
+def _stream(name: str, proxy: Any, shape: tuple[int, ...], channel: int) -> Iterator[np.ndarray]:
+    """Unlike nibabel's own reading, this never holds the whole volume in a second type."""
+    slice_bytes = math.prod(shape[:2]) * proxy.dtype.itemsize
+    with reading(name, _KIND), ImageOpener(proxy.file_like) as file:
+        file.seek(proxy.offset + channel * shape[2] * slice_bytes)
+        for span in slab_spans(shape):
+            depth = span.stop - span.start
+            slab = np.frombuffer(file.read(depth * slice_bytes), proxy.dtype)
+            slab = slab.reshape((*shape[:2], depth), order="F")
+            scaled = (proxy.slope, proxy.inter) != (1, 0)
+            yield slab * np.float64(proxy.slope) + np.float64(proxy.inter) if scaled else slab
+        file.read(1)  # gzip compares its checksum only at the end
+
+
+def _geometry(image: Any) -> tuple[np.ndarray, Any, tuple[str, ...]]:
+    header = image.header
+    if isinstance(header, nib.Nifti1Header) and (
+        image.affine is None or np.allclose(image.affine, header.get_best_affine(), equal_nan=True)
+    ):
+        affine, notes = _choose_affine(header)
+        affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
+        return affine, _geometry_only(header), notes
+    analyze = isinstance(header, nib.AnalyzeHeader) and not isinstance(header, nib.Nifti1Header)
+    note = "Analyze files do not record left and right reliably; check the result"
+    return np.array(image.affine, np.float64), None, (note,) * analyze
+
+
+def _choose_affine(header: Any) -> tuple[np.ndarray, tuple[str, ...]]:
+    """ITK's choice between the two forms, with its spacing from `pixdim`, or else the sform."""
+    pixdim = np.abs(header["pixdim"][1:4]).astype(np.float64)
+    has_qform, has_sform = header["qform_code"] > 0, header["sform_code"] > 0
+    if not (has_qform or has_sform):
+        note = "the header has no orientation; its axes are taken as left, posterior, superior"
+        return LPS_TO_RAS @ np.diag([*pixdim, 1]), (note,)
+    sform = header.get_sform()
+    square = has_sform and _has_square_axes(sform)
+    if has_qform and not (square and header["sform_code"] == _SCANNER):
+        qform = header.get_qform()
+        if not (has_sform and np.allclose(qform, sform, atol=1e-4)):
+            differ = has_sform and not np.allclose(qform, sform, atol=0.01)
+            return qform, ("qform and sform differ; the qform is used, as in ITK",) * bool(differ)
+    scales = np.linalg.norm(sform[:3, :3], axis=0)
+    unit_scale = np.allclose(scales, 1, atol=1e-3)
+    if np.allclose(scales, pixdim, rtol=1e-5, atol=0) or not (square or unit_scale):
+        return sform, ()
+    note = "sform and pixdim differ in voxel size; pixdim is used, as in ITK"
+    surprising = not (unit_scale or np.allclose(scales, pixdim, rtol=1e-3))
+    return affine_of(sform[:3, :3] * pixdim / scales, sform[:3, 3]), (note,) * surprising
+
+
+def _has_square_axes(affine: np.ndarray) -> bool:
+    with np.errstate(all="ignore"):
+        axes = affine[:3, :3] / np.linalg.norm(affine[:3, :3], axis=0)
+        return bool(np.abs(axes @ axes.T - np.eye(3)).max() <= 1e-4)
+
+
+def _geometry_only(header: Any) -> Any:
+    """A new header: descriptions and extensions may name the patient."""
+    clean = nib.Nifti2Header() if isinstance(header, nib.Nifti2Header) else nib.Nifti1Header()
+    for key in _GEOMETRY_FIELDS:
+        clean[key] = header[key]
+    return clean
+
+
+def _header_for(grid: Grid) -> Any:
+    header = nib.Nifti1Header() if max(grid.shape) < 2**15 else nib.Nifti2Header()
+    # A qform cannot hold shear, and would be preferred to the sform that does.
+    header.set_qform(grid.affine, _SCANNER if _has_square_axes(grid.affine) else 0)
+    header.set_sform(grid.affine, _SCANNER)
+    header.set_xyzt_units("mm")
+    return header
+
+
+def write_nifti(
+    path: Path, voxels: np.ndarray, grid: Grid, like: object = None, *, intent: str = "none"
+) -> None:
+    """Write a volume, or one for each entry of further axes, with the geometry of header `like`."""
+    header: Any = like.copy() if isinstance(like, nib.Nifti1Header) else _header_for(grid)
+    pixdim = header["pixdim"].copy()
+    header.set_data_shape(voxels.shape)
+    header["pixdim"] = pixdim
+    header.set_data_dtype(voxels.dtype)
+    header.set_intent(intent)
+    header.set_slope_inter(1, 0)
+    zipped = path.name.lower().endswith(".gz")
+    with gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if zipped else path.open("wb") as file:
+        header.write_to(file)
+        file.write(bytes(header.get_data_offset() - file.tell()))
+        for index in np.ndindex(voxels.shape[3:][::-1]):
+            for span in slab_spans(voxels.shape):
+                slab = voxels[(slice(None), slice(None), span, *index[::-1])]
+                file.write(slab.astype(header.get_data_dtype(), copy=False).tobytes("F"))

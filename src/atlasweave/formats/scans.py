@@ -1,0 +1,217 @@
+"""Scans in: from any format or from memory, to float32 on the source's own grid."""
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from atlasweave.formats.files import (
+    NIBABEL_ENDINGS,
+    VOLUME_ENDINGS,
+    Refusal,
+    ending_of,
+    entries,
+    folded,
+    is_dicom,
+    listed,
+    name_of,
+    reading,
+    volume_files,
+)
+from atlasweave.formats.stored import Stored, open_array, shape_text
+from atlasweave.image.volumes import Scan
+
+Source = Any
+"""A path, a DICOM series folder, a nibabel or SimpleITK image, or (array, RAS mm affine)."""
+
+_FORMATS = "Give a NIfTI, NRRD, MHA or MGZ file, or a DICOM series folder"
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    channel: int | None = None
+    """Which channel or time point to read where there are several, from 0."""
+    series: str | None = None
+    """Which DICOM series to read where a folder has several: its number or UID."""
+    same_grid: bool = False
+    """Labels of their scan's shape lie on its grid, whatever their header says."""
+
+
+DEFAULTS = ReadOptions()
+
+
+@dataclass(frozen=True, eq=False)
+class LoadedScan:
+    scan: Scan
+    notes: tuple[str, ...] = ()
+    """What the user should hear of, without the file's name."""
+    name: str = "the scan"
+    """The source as messages name it."""
+    header: Any = None
+    """What writing on the same geometry needs: NIfTI's forms, or the DICOM slices' places."""
+
+
+@dataclass(frozen=True)
+class ScanSource:
+    name: str
+    """Safe as a file name, and unique among the scans that were found together."""
+    path: Path
+
+
+def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
+    """Read a header. Each format's library is imported only when it is needed."""
+    if isinstance(source, tuple) and len(source) == 2:
+        return open_array(np.asarray(source[0]), np.asarray(source[1]))
+    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    if path and not path.exists():
+        raise Refusal(path, "no such file or folder", "Check the path")
+    if hasattr(source, "dataobj") or (
+        path and path.is_file() and ending_of(path) in NIBABEL_ENDINGS
+    ):
+        from atlasweave.formats.nifti import open_nibabel
+
+        return open_nibabel(path or source)
+    if hasattr(source, "GetDirection") or (
+        path and path.is_file() and ending_of(path) in VOLUME_ENDINGS
+    ):
+        from atlasweave.formats.itk import open_itk_file, open_itk_image
+
+        return open_itk_file(path) if path else open_itk_image(source)
+    if path is None:
+        fix = "Pass a path, a nibabel or SimpleITK image, or (array, affine)"
+        raise Refusal(f"the {type(source).__name__}", "has no geometry", fix)
+    if not (path.is_dir() or is_dicom(path)):
+        raise Refusal(path, "not an image in a known format", _FORMATS)
+    from atlasweave.formats.dicom_series import open_series
+
+    return open_series(path, options.series)
+
+
+def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
+    """Read intensities as float32, with NaN for what is not finite. The source is not changed."""
+    stored = open_volume(source, options)
+    name, shape = stored.name, stored.grid.shape
+    if min(shape) < 2:
+        problem = f"is a single slice ({shape_text(shape)})"
+        raise Refusal(name, problem, "Give the whole 3D scan, or for DICOM its folder")
+    channel = stored.channel(options.channel)
+    start, missing, low, high = 0, 0, np.nan, np.nan
+    with reading(name, "an image"), np.errstate(over="ignore"):
+        voxels = np.empty(shape, np.float32, order="F")
+        for slab in stored.slabs(channel):
+            part = voxels[:, :, start : start + slab.shape[2]]
+            part[...] = slab
+            start += slab.shape[2]
+            if slab.dtype.kind == "f" and (unknown := ~np.isfinite(part)).any():
+                part[unknown] = np.nan
+                missing += np.count_nonzero(unknown)
+            low = np.fmin(low, np.fmin.reduce(part, axis=None))
+            high = np.fmax(high, np.fmax.reduce(part, axis=None))
+    if not low < high:
+        raise Refusal(name, "has the same value everywhere", "Check the export that made it")
+    notes = stored.notes
+    if missing and not getattr(stored.header, "resampled", False):
+        notes += (f"{missing:,} NaN or infinite voxels are treated as outside the scan",)
+    return LoadedScan(Scan(voxels, stored.grid), notes, name, stored.header)
+
+
+def find_scans(
+    paths: Iterable[str | os.PathLike], options: ReadOptions = DEFAULTS
+) -> list[ScanSource]:
+    """The scans among files, DICOM series folders and folders of either, each named once."""
+    found: dict[Path, ScanSource] = {}
+    for path in map(Path, paths):
+        if not path.exists():
+            raise Refusal(path, "no such file or folder", "Check the path")
+        if path.is_dir():
+            files = _one_channel(volume_files(path), options)
+            scans = [ScanSource(name_of(file), file) for file in files] + list(series_below(path))
+        else:
+            scans = [ScanSource(name_of(path), path)]
+        if not scans:
+            raise Refusal(path, "holds no scans", _FORMATS)
+        for scan in scans:
+            found.setdefault(scan.path.absolute(), scan)
+    return named_apart(list(found.values()))
+
+
+def series_below(top: Path) -> Iterator[ScanSource]:
+    """Every folder of DICOM images, named by its path below `top`."""
+    pending, seen = [top], set()
+    while pending:
+        folder = pending.pop()
+        if folder.resolve() in seen:  # a link back up
+            continue
+        seen.add(folder.resolve())
+        contents = entries(folder)
+        pending += [path for path in reversed(contents) if path.is_dir()]
+        if any(map(is_dicom, contents)):
+            from atlasweave.formats.dicom_files import holds_images
+
+            if holds_images(folder):
+                yield ScanSource("_".join(folder.relative_to(top).parts) or name_of(top), folder)
+
+
+def named_apart(scans: list[ScanSource]) -> list[ScanSource]:
+    """Tell equal names apart by their folders or, within one folder, by a number."""
+    namesakes = defaultdict(list)
+    for scan in scans:
+        namesakes[folded(scan.name)].append(scan.path.absolute().parent)
+    taken = {name for name, folders in namesakes.items() if len(folders) == 1}
+    result = []
+    for scan in scans:
+        name, folders = scan.name, namesakes[folded(scan.name)]
+        if len(folders) > 1:
+            shared = _shared_depth(folders)
+            own = [part for part in scan.path.absolute().parent.parts[shared:] if part != ".."]
+            name = stem = "_".join([*(re.sub(r"[:\\/]|^\.", "", part) for part in own), name])
+            number = 1
+            while folded(name) in taken:
+                number += 1
+                name = f"{stem}_{number}"
+            taken.add(folded(name))
+        result.append(ScanSource(name, scan.path))
+    return result
+
+
+def _shared_depth(folders: list[Path]) -> int:
+    levels = zip(*(folder.parts for folder in folders), strict=False)
+    return len(list(takewhile(lambda names: len(set(names)) == 1, levels)))
+
+
+def split_channel(name: str) -> tuple[str, int | None]:
+    """nnU-Net's `case_0001` is channel 1 of `case`."""
+    match = re.fullmatch(r"(.+)_(\d{4})", name)
+    return (match[1], int(match[2])) if match else (name, None)
+
+
+def _one_channel(files: list[Path], options: ReadOptions) -> list[Path]:
+    """Numbered files are one scan's channels only if they are few, from 0, and share a grid."""
+    groups: dict[str, dict[int, Path]] = defaultdict(dict)
+    for file in files:
+        case, channel = split_channel(name_of(file))
+        if channel is not None:
+            groups[case][channel] = file
+    dropped: set[Path] = set()
+    for group in groups.values():
+        if 1 < len(group) < 10 and max(group) == len(group) - 1 and _share_a_grid(group.values()):
+            if options.channel not in group:
+                names = listed([file.name for file in group.values()])
+                fix = "Pick one with --channel or, if they are separate scans, name each file"
+                raise Refusal(group[0].parent, f"{names} look like channels of one scan", fix)
+            dropped |= {file for channel, file in group.items() if channel != options.channel}
+    return [file for file in files if file not in dropped]
+
+
+def _share_a_grid(files: Iterable[Path]) -> bool:
+    try:
+        first, *others = (open_volume(file).grid for file in files)
+    except Refusal:  # reported when that scan's turn comes
+        return False
+    return all(g.shape == first.shape and np.allclose(g.affine, first.affine) for g in others)

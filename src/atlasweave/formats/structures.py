@@ -1,0 +1,146 @@
+"""Structures' names and colours, and the files that hold them."""
+
+import colorsys
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from atlasweave.formats.files import Refusal, folded, reading
+from atlasweave.image.volumes import Structure
+from atlasweave.runtime.atomic import published
+
+Colour = tuple[int, int, int]
+
+_SNAP_ROW = re.compile(r'\s*(\d+)\s+(\d+)\s+(\d+)\s+(\d+)\s+[\d.]+\s+\d\s+\d\s+"(.*)"\s*')
+
+
+def colour_of(structure: Structure) -> Colour:
+    """A structure's own colour, or one that depends on its id alone."""
+    if structure.colour:
+        return structure.colour
+    step = structure.id - 1
+    hue = step * 0.381966 % 1  # the golden angle keeps neighbouring ids far apart
+    red, green, blue = colorsys.hsv_to_rgb(hue, (0.8, 0.55)[step // 5 % 2], (1, 0.8)[step // 8 % 2])
+    return round(255 * red), round(255 * green), round(255 * blue)
+
+
+def structures_for(ids: Iterable[int], known: Iterable[Structure] = ()) -> tuple[Structure, ...]:
+    """A structure for each id. One that nobody has named is called `label_<id>`."""
+    by_id = {structure.id: structure for structure in known}
+    return tuple(by_id.get(int(n)) or Structure(int(n), f"label_{n}") for n in ids)
+
+
+def name_key(name: str) -> str:
+    """Equal for `Left kidney`, `left_kidney` and `LEFT-KIDNEY`."""
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
+
+
+def merged_by_name(known: Sequence[Structure], found: Iterable[Structure]) -> tuple[Structure, ...]:
+    """Add structures whose ids mean something only within their own files.
+
+    A known name keeps its id. A new one keeps the id that its files agree on if that is free,
+    and otherwise gets the next one above all others.
+    """
+    result = {structure.id: structure for structure in known}
+    known_ids = {name_key(structure.name): structure.id for structure in known}
+    namesakes = defaultdict(list)
+    for structure in found:
+        namesakes[name_key(structure.name)].append(structure)
+    homeless = []
+    for key, (first, *others) in namesakes.items():
+        if key in known_ids:
+            own = result[known_ids[key]]
+            result[own.id] = replace(own, colour=own.colour or first.colour)
+        elif first.id > 0 and first.id not in result and all(s.id == first.id for s in others):
+            result[first.id] = first
+        else:
+            homeless.append(first)
+    for label, structure in enumerate(homeless, max(result, default=0) + 1):
+        result[label] = replace(structure, id=label)
+    return tuple(result[label] for label in sorted(result))
+
+
+def read_json(path: Path) -> dict:
+    with reading(path, "a JSON object"):
+        try:
+            return dict(json.loads(path.read_bytes()).items())
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON at line {error.lineno} ({error.msg})"
+            raise Refusal(path, problem, "Correct that line") from None
+
+
+def read_dataset_labels(path: Path) -> tuple[Structure, ...]:
+    """The `labels` of a `dataset.json`: id to name, or nnU-Net v2's name to id."""
+    with reading(path, "a dataset.json", 'Write "labels" as {"1": "liver"} or {"liver": 1}'):
+        labels = read_json(path).get("labels") or {}
+        pairs = list(enumerate(labels) if isinstance(labels, list) else labels.items())
+        if not all(str(key).strip().isdecimal() and isinstance(name, str) for key, name in pairs):
+            # A region of several ids names none of them.
+            regions = [(ids if isinstance(ids, list) else [ids], name) for name, ids in pairs]
+            pairs = [(ids[0], name) for ids, name in regions if len(ids) == 1]
+        names = {int(label): name.strip() for label, name in pairs}
+    return tuple(Structure(n, names[n]) for n in sorted(names) if n > 0 and names[n])
+
+
+def read_itksnap_labels(path: Path) -> tuple[Structure, ...]:
+    """The structures of an ITK-SNAP label description file; none if it is some other text."""
+    with reading(path, "a text file"):
+        lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+    rows = [row for line in lines if (row := _SNAP_ROW.fullmatch(line)) and int(row[1])]
+    return tuple(Structure(int(r[1]), r[5], _colour(map(int, r.group(2, 3, 4)))) for r in rows)
+
+
+def write_itksnap_labels(path: Path, structures: Iterable[Structure]) -> None:
+    lines = ["# ITK-SnAP Label Description File", "# IDX -R- -G- -B- -A-- VIS MSH LABEL"]
+    lines.append('0 0 0 0 0 0 0 "Clear Label"')
+    for structure in structures:
+        name = one_line(structure.name).replace('"', "'")  # the format has no escapes
+        lines.append('{} {} {} {} 1 1 1 "{}"'.format(structure.id, *colour_of(structure), name))
+    with published(Path(path)) as draft:
+        draft.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def slicer_segments(tags: Mapping[str, str]) -> list[tuple[Structure, int]]:
+    """The segments of a `.seg.nrrd` header, each with its layer."""
+    numbers = sorted(int(m[1]) for key in tags if (m := re.fullmatch(r"Segment(\d+)_Name", key)))
+    segments = []
+    for n in numbers:
+        shares = tags.get(f"Segment{n}_Color", "").split()
+        colour = _colour(255 * float(share) for share in shares) if shares else None
+        # Before Slicer 4.11, each segment had a layer of its own and no value.
+        value, layer = tags.get(f"Segment{n}_LabelValue", 0), tags.get(f"Segment{n}_Layer", n)
+        segments.append((Structure(int(value), tags[f"Segment{n}_Name"], colour), int(layer)))
+    return segments
+
+
+def slicer_tags(structures: Iterable[Structure], shape: Sequence[int]) -> dict[str, str]:
+    tags = {
+        "Segmentation_MasterRepresentation": "Binary labelmap",
+        "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
+        "Segmentation_ReferenceImageExtentOffset": "0 0 0",
+    }
+    for n, structure in enumerate(structures):
+        fields = {
+            "ID": f"Segment_{structure.id}",
+            "Name": one_line(structure.name),
+            "NameAutoGenerated": "0",
+            "Color": " ".join(f"{part / 255:.6f}" for part in colour_of(structure)),
+            "ColorAutoGenerated": "0",
+            "LabelValue": str(structure.id),
+            "Layer": "0",
+            "Extent": " ".join(f"0 {size - 1}" for size in shape),
+        }
+        tags |= {f"Segment{n}_{key}": value for key, value in fields.items()}
+    return tags
+
+
+def one_line(text: str) -> str:
+    return " ".join(text.split())
+
+
+def _colour(parts: Iterable[float]) -> Colour:
+    red, green, blue = (min(max(round(part), 0), 255) for part in parts)
+    return red, green, blue

@@ -1,0 +1,64 @@
+"""Volumes out, on the geometry of the scan that they belong to."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import Refusal, ending_of
+from atlasweave.formats.labels import label_ids
+from atlasweave.formats.scans import LoadedScan
+from atlasweave.formats.structures import (
+    colour_of,
+    slicer_tags,
+    structures_for,
+    write_itksnap_labels,
+)
+from atlasweave.image.volumes import LabelMap, Structure
+from atlasweave.runtime.atomic import published
+
+__all__ = ["ENDINGS", "colour_of", "write_itksnap_labels", "write_labels", "write_scan"]
+
+ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
+
+
+def write_labels(
+    path: str | os.PathLike,
+    labels: LabelMap,
+    like: LoadedScan,
+    structures: Sequence[Structure] = (),
+) -> None:
+    """Write the user's ids in the format that the ending names; `.seg.nrrd` holds their names."""
+    path, tags = Path(path), {}
+    voxels = labels.voxels.astype(np.min_scalar_type(int(labels.voxels.max())), copy=False)
+    if ending_of(path) == ".seg.nrrd":
+        ids = sorted({*label_ids(voxels).tolist(), *(structure.id for structure in structures)})
+        voxels = voxels.astype(np.min_scalar_type(max(ids, default=0)), copy=False)
+        tags = slicer_tags(structures_for(ids, structures), voxels.shape)
+    _write(path, voxels, like, tags, "label")
+
+
+def write_scan(path: str | os.PathLike, voxels: np.ndarray, like: LoadedScan) -> None:
+    """Write intensities, confidences or probabilities as float32; bytes stay bytes."""
+    kept = voxels if voxels.dtype == np.uint8 else voxels.astype(np.float32, copy=False)
+    _write(Path(path), kept, like, {}, "none")
+
+
+def _write(
+    path: Path, voxels: np.ndarray, like: LoadedScan, tags: dict[str, str], intent: str
+) -> None:
+    grid, ending = like.scan.grid, ending_of(path)
+    if ending not in ENDINGS:
+        raise Refusal(path, "cannot be written in that format", f"End it in {', '.join(ENDINGS)}")
+    if voxels.shape[:3] != grid.shape:
+        raise ValueError(f"voxels of shape {voxels.shape} are not on a grid of shape {grid.shape}")
+    with published(path) as draft:
+        if ending.endswith(".nrrd"):
+            from atlasweave.formats.itk import write_nrrd
+
+            write_nrrd(draft, voxels, grid, tags)
+        else:
+            from atlasweave.formats.nifti import write_nifti
+
+            write_nifti(draft, voxels, grid, like.header, intent=intent)
