@@ -1,0 +1,141 @@
+"""Discrete deformable alignment.
+
+Each level cuts the target into cells, tries every shift of each cell within a reach, and lets
+the cells agree on a smooth field.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.alignment.descriptors import CHANNELS, self_similarity
+from atlasweave.alignment.smooth_shifts import smooth_shifts
+from atlasweave.image.filters import gaussian
+from atlasweave.image.grid import Grid
+from atlasweave.image.offsets import cube_offsets, flat_offsets
+from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
+from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.simd import absolute_distance_32
+
+
+@dataclass(frozen=True)
+class Level:
+    """One step of the alignment. `voxel` is a multiple of the base spacing; the rest, of that."""
+
+    voxel: float
+    cell: int
+    reach: int
+    stiffness: float = 0.4
+    intensity_weight: float = 1.0
+    noise: float = 1.0
+    smoothing: float = 0.5
+
+
+LEVELS = (Level(2, 4, 5), Level(1.4, 4, 3), Level(1, 4, 2))
+
+
+class Aligner:
+    """A byte image, ready to have any number of others aligned to it."""
+
+    def __init__(self, target: Scan, spacing_mm: float, levels: Sequence[Level] = LEVELS) -> None:
+        self._stages = [_Stage(target, spacing_mm * level.voxel, level) for level in levels]
+
+    def align(self, source: Scan, start: Warp, *, focus: LabelMap | None = None) -> Warp:
+        """Refine a warp from the target to the source.
+
+        `focus` weighs each place in the source, from 0 to 255.
+        """
+        if focus is None:
+            whole = source.grid.with_spacing(source.grid.extent_mm)
+            focus = LabelMap(np.full(whole.shape, 255, np.uint16), whole)
+        warp = start
+        shrunk: dict[float, Scan] = {}
+        for stage in self._stages:
+            if stage.spacing_mm not in shrunk:
+                shrunk[stage.spacing_mm] = rescale_scan(
+                    source, source.grid.coarsened(stage.spacing_mm)
+                )
+            warp = stage.refine(shrunk[stage.spacing_mm], warp, focus)
+        return warp
+
+
+class _Stage:
+    def __init__(self, target: Scan, spacing_mm: float, level: Level) -> None:
+        self.spacing_mm, self._level = spacing_mm, level
+        grid = target.grid.coarsened(spacing_mm)
+        voxel_mm = grid.spacing_mm
+        self._cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
+        self._cell[2] += self._cell[2] % 2  # rows are compared two voxels at a time
+        self._reach = np.maximum(np.round(level.reach * spacing_mm / voxel_mm), 1).astype(int)
+        counts = -(-np.array(grid.shape) // self._cell)
+        self._grid = Grid.regular(counts * self._cell, voxel_mm, grid.origin_mm)
+        self._cells = self._grid.with_spacing(voxel_mm * self._cell)
+        self._searched = Grid.regular(
+            self._grid.shape + 2 * self._reach, voxel_mm, grid.origin_mm - self._reach * voxel_mm
+        )
+        self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
+        self._target = self._describe(rescale_scan(target, self._grid))
+
+    def refine(self, source: Scan, warp: Warp, focus: LabelMap) -> Warp:
+        moving = self._describe(warp_scan(source, self._searched, warp))
+        weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
+        costs = shift_costs(self._target, moving, self._cell, self._reach, weights)
+        level, voxel_mm = self._level, self._grid.spacing_mm
+        cell_sizes = self._cells.spacing_mm / (self.spacing_mm * level.cell)
+        strains = voxel_mm / self.spacing_mm / cell_sizes[:, None]
+        shifts = smooth_shifts(costs, level.stiffness * strains**2) * voxel_mm
+        shifts = gaussian(shifts, level.smoothing / cell_sizes)
+        return Warp(warp.affine, shifts + warp.shifts_at(self._centres_mm + shifts), self._cells)
+
+    def _describe(self, scan: Scan) -> np.ndarray:
+        level = self._level
+        return self_similarity(scan, intensity_weight=level.intensity_weight, noise=level.noise)
+
+
+def shift_costs(
+    target: np.ndarray, moving: np.ndarray, cell: np.ndarray, reach: np.ndarray, weights: np.ndarray
+) -> np.ndarray:
+    """Each cell's weighted mean descriptor difference, by cell (3 axes) and shift (3 axes).
+
+    `moving` is larger than `target` by `reach` on every side.
+    """
+    pairs = np.indices(cell)[..., ::2].reshape(3, -1).T
+    pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]  # neighbouring rows say much the same
+    costs = np.zeros((*weights.shape, *(2 * reach + 1)), np.float32)
+    corners = np.indices(weights.shape).reshape(3, -1).T * cell
+
+    def in_bytes(offsets: np.ndarray, volume: np.ndarray) -> np.ndarray:
+        return flat_offsets(offsets, volume.shape) * CHANNELS
+
+    _compare_cells(
+        (target, in_bytes(corners, target), in_bytes(pairs, target)),
+        (moving, in_bytes(corners, moving), in_bytes(pairs, moving)),
+        in_bytes(cube_offsets(reach) + reach, moving),
+        (weights.ravel() / (len(pairs) * 2 * CHANNELS)).astype(np.float32),
+        costs.reshape(weights.size, -1),
+    )
+    return costs
+
+
+_Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
+
+
+@kernel
+def _compare_cells(
+    fixed: _Cells, moved: _Cells, shifts: np.ndarray, weights: np.ndarray, costs: np.ndarray
+) -> None:
+    target, target_corners, target_pairs = fixed
+    moving, moving_corners, moving_pairs = moved
+    for cell in range(len(weights)):
+        if weights[cell] == 0:
+            continue
+        for shift in range(len(shifts)):
+            here, there = target_corners[cell], moving_corners[cell] + shifts[shift]
+            total = np.int32(0)
+            for pair in range(len(target_pairs)):
+                total += absolute_distance_32(
+                    target, here + target_pairs[pair], moving, there + moving_pairs[pair]
+                )
+            costs[cell, shift] = np.float32(total) * weights[cell]

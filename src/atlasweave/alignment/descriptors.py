@@ -1,0 +1,111 @@
+"""Sixteen bytes a voxel that describe its surroundings, whatever the contrast.
+
+Twelve are the self-similarity context of Heinrich et al. (MICCAI 2013): how unlike each other
+the patches around six neighbours are. The other four repeat the intensity.
+"""
+
+from itertools import combinations
+
+import numpy as np
+
+from atlasweave.image.offsets import flat_offsets
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.kernels import kernel
+
+CHANNELS = 16
+
+_THICK_RATIO = 2.2
+_HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
+
+
+def self_similarity(scan: Scan, *, intensity_weight: float, noise: float) -> np.ndarray:
+    """Descriptors of a byte image, of shape (*scan.grid.shape, 16).
+
+    Differences well below `noise` grey levels count as no structure at all.
+    """
+    arms, pooling = _pattern(scan.grid.spacing_mm)
+    margins = np.abs(arms).max(axis=0) + pooling
+    padded = np.pad(scan.voxels, margins[:, None].repeat(2, 1), mode="edge")
+    a_b = list(combinations(flat_offsets(arms, padded.shape).tolist(), 2))
+    # Each pair of neighbours has a parallel twin, so six difference images serve all twelve.
+    pairs = np.array([(a, sign * b) for a, b in a_b for sign in (1, -1)])
+    pools = flat_offsets(np.diag(pooling), padded.shape)
+    differences = _pooled_differences(padded.ravel(), pairs[:, 1] - pairs[:, 0], pools)
+    words = np.empty((*scan.grid.shape, CHANNELS // 4), np.uint32)
+    starts = np.stack([pairs[:, 0], -pairs[:, 1]], axis=1).ravel()
+    _normalise(padded, differences, starts, margins, (27.0 * noise, float(intensity_weight)), words)
+    return words.view(np.uint8)
+
+
+def _pattern(spacing_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Three steps to neighbours, and the patch's radius. Thick slices are each described alone."""
+    thickest = int(spacing_mm.argmax())
+    if spacing_mm[thickest] > _THICK_RATIO * np.median(spacing_mm):
+        return np.insert(_HEXAGON, thickest, 0, axis=1), np.insert([1, 1], thickest, 0)
+    return np.eye(3, dtype=int), np.ones(3, int)
+
+
+@kernel
+def _pooled_differences(image: np.ndarray, steps: np.ndarray, pools: np.ndarray) -> np.ndarray:
+    """|I(x) - I(x + step)|, summed over three voxels along each of `pools`."""
+    size = len(image)
+    result = np.zeros((len(steps), size), np.uint16)
+    scratch = np.zeros(size, np.uint16)
+    for channel in range(len(steps)):
+        step = steps[channel]
+        # Each pooling swaps the buffers; the last must end in the result.
+        source, sums = scratch, result[channel]
+        here, there = image[max(-step, 0) :], image[max(step, 0) :]
+        written = source[max(-step, 0) :]
+        for x in range(size - abs(step)):
+            written[x] = abs(np.int16(np.int16(here[x]) - np.int16(there[x])))
+        for pool in pools:
+            middle, after, written = source[pool:], source[2 * pool :], sums[pool:]
+            for x in range(size - 2 * pool):
+                written[x] = source[x] + middle[x] + after[x]
+            source, sums = sums, source
+    return result
+
+
+@kernel
+def _normalise(
+    padded: np.ndarray,
+    differences: np.ndarray,
+    starts: np.ndarray,
+    margins: np.ndarray,
+    scales: tuple[float, float],
+    words: np.ndarray,
+) -> None:
+    noise, intensity_weight = np.float32(scales[0]), np.float32(scales[1])
+    width = words.shape[2]
+    least, gain = np.empty(width, np.float32), np.empty(width, np.float32)
+    packed = np.empty((4, width), np.uint32)
+    image = padded.ravel()
+    for i in range(words.shape[0]):
+        for j in range(words.shape[1]):
+            row = ((i + margins[0]) * padded.shape[1] + j + margins[1]) * padded.shape[2] + margins[
+                2
+            ]
+            for k in range(width):
+                least[k], gain[k] = 65535, 0
+                value = np.float32(image[np.uint64(row + k)]) * intensity_weight
+                packed[0, k] = packed[1, k] = packed[2, k] = 0
+                packed[3, k] = np.uint32(np.int32(value)) * np.uint32(0x01010101)
+            for channel in range(12):
+                first = row + starts[channel]
+                for k in range(width):
+                    value = np.float32(differences[channel // 2, np.uint64(first + k)])
+                    least[k] = value if value < least[k] else least[k]
+                    gain[k] += value
+            for k in range(width):
+                gain[k] = np.float32(1) / (gain[k] * np.float32(1 / 12) - least[k] + noise)
+            for channel in range(12):
+                first, shift = row + starts[channel], np.uint32(1 << 8 * (channel % 4))
+                for k in range(width):
+                    value = np.float32(differences[channel // 2, np.uint64(first + k)])
+                    ratio = (value - least[k]) * gain[k]
+                    likeness = np.int32(np.float32(255) / (np.float32(1) + ratio * ratio))
+                    packed[channel // 4, k] += np.uint32(likeness) * shift
+            for k in range(width):
+                for word in range(4):
+                    words[i, j, k, word] = packed[word, k]
