@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -37,6 +36,7 @@ class _Findings:
     problems: list[Problem] = field(default_factory=list)
     fingerprint: str = ""
     ids: frozenset[int] = frozenset()
+    by_name: bool = False
 
 
 def fingerprint(scan: Scan) -> str:
@@ -52,7 +52,7 @@ def check_dataset(
     dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS
 ) -> list[Problem]:
     """Read every case, and list the errors and then the warnings."""
-    problems = []
+    problems: list[Problem] = []
     if not isinstance(dataset, Dataset):
         try:
             dataset, refusals = survey_dataset(Path(dataset), options)
@@ -61,7 +61,8 @@ def check_dataset(
         problems += map(_error, refusals)
     findings = tracked_map("Checking", partial(_examine, dataset, options), dataset.cases)
     problems += [problem for found in findings for problem in found.problems]
-    problems += _duplicates(dataset, findings) + _structure_problems(dataset, findings)
+    for check in (_duplicates, _missing_structures, _doubtful_names):
+        problems += check(dataset, findings)
     return sorted(problems, key=lambda problem: problem.severity)
 
 
@@ -82,6 +83,7 @@ def _examine(dataset: Dataset, options: ReadOptions, case: Case) -> _Findings:
         labels = read_labels(case.labels, options, on=scan, known=dataset.structures)
         if scan:
             paired(scan, labels)
+        found.by_name = bool(labels.structures)
         found.ids = frozenset(label_ids(labels.labels.voxels).tolist())
         found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
     except Refusal as refusal:
@@ -100,32 +102,34 @@ def _duplicates(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
     return problems
 
 
-def _structure_problems(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
-    where = str(dataset.path)
+def _missing_structures(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
     ids = frozenset().union(*(found.ids for found in findings))
     if len(ids) > MAX_IDS:
         problem = f"has {len(ids):,} different labels in all, over the limit of {MAX_IDS:,}"
-        return [Problem("error", where, problem, "Give each structure one id in all cases")]
-    lacking = defaultdict(list)
+        fix = "Give each structure one id in all cases"
+        return [Problem("error", str(dataset.path), problem, fix)]
+    problems = []
     for case, found in zip(dataset.cases, findings, strict=True):
-        if found.ids:
-            lacking[case] = [
-                s.name for s in structures_for(sorted(ids - found.ids), dataset.structures)
-            ]
-    fix = "Label what is in view; otherwise this atlas abstains on it"
-    problems = [
-        Problem("warning", str(case.labels), f"has no {listed(names)}, unlike other cases", fix)
-        for case, names in lacking.items()
-        if names
-    ]
-    named = {structure.id for structure in dataset.structures}
-    if named and (unnamed := [str(label) for label in sorted(ids - named)]):
-        problem = f"some labels have no name: {listed(unnamed)}"
-        problems.append(Problem("warning", where, problem, "Name them, or erase them if stray"))
-    unused = [structure.name for structure in dataset.structures if structure.id not in ids]
-    if unused and all(found.ids for found in findings) and ids:
-        problem = f"no case has {listed(unused)}"
-        problems.append(
-            Problem("warning", where, problem, "Add a case that does, or drop the name")
-        )
+        if found.ids and (lacking := structures_for(sorted(ids - found.ids), dataset.structures)):
+            problem = f"has no {listed([s.name for s in lacking])}, unlike other cases"
+            fix = "Label what is in view; otherwise this atlas abstains on it"
+            problems.append(Problem("warning", str(case.labels), problem, fix))
     return problems
+
+
+def _doubtful_names(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+    ids = frozenset().union(*(found.ids for found in findings))
+    names = {structure.id: structure.name for structure in dataset.structures}
+    doubts = {}
+    if names and (unnamed := [str(label) for label in sorted(ids - set(names))]):
+        doubts[f"some labels have no name: {listed(unnamed)}"] = "Name them, or erase them if stray"
+    unused = [name for label, name in names.items() if label not in ids]
+    if unused and ids and all(found.ids for found in findings):
+        doubts[f"no case has {listed(unused)}"] = "Add a case that does, or drop the name"
+    if any(names.get(label) == "ignore" for label in ids):
+        doubts['nnU-Net\'s "ignore" label counts as a structure'] = "Use fully labelled cases"
+    plain = frozenset().union(*(found.ids for found in findings if not found.by_name))
+    if plain and any(found.by_name for found in findings) and not plain <= dataset.declared_ids:
+        problem = "some cases name their structures and others only number them"
+        doubts[problem] = "Name the numbers in a dataset.json or an ITK-SNAP label file"
+    return [Problem("warning", str(dataset.path), *doubt) for doubt in doubts.items()]

@@ -80,7 +80,8 @@ def is_dicom(path: Path) -> bool:
     with reading(path, "a file"), path.open("rb") as file:
         start = file.read(132)
     # Old files have no preamble, and open with an element of group 8.
-    return start[128:] == b"DICM" or (start[:2] == b"\x08\x00" and start[3:4] == b"\x00")
+    is_old = start[:2] == b"\x08\x00" and start[3:4] == b"\x00" and path.suffix.lower() != ".raw"
+    return start[128:] == b"DICM" or is_old
 
 
 def listed(names: list[str], most: int = 8) -> str:

@@ -1,7 +1,9 @@
 """NRRD and MetaImage, through SimpleITK."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +30,30 @@ def open_itk_file(path: Path) -> Stored:
             return reader.Execute()
 
     with reading(path, kind):
+        if not is_nrrd:
+            _check_meta_length(path)
         reader.ReadImageInformation()
-        return _stored(str(path), reader, reader.GetNumberOfComponents(), image)
+        unit_mm = _nrrd_unit_mm(path) if is_nrrd else 1
+        return _stored(str(path), reader, reader.GetNumberOfComponents(), image, unit_mm)
+
+
+def _check_meta_length(path: Path) -> None:
+    """ITK prints lines of its own about a cut-off MetaImage, which cannot be switched off."""
+    with path.open("rb") as file:
+        header, data_field, _ = file.read(2**20).partition(b"ElementDataFile")
+    packed = re.search(rb"CompressedDataSize *= *(\d+)", header)
+    inside = packed and ending_of(path) == ".mha"
+    if not data_field or (packed and inside and path.stat().st_size < len(header) + int(packed[1])):
+        raise EOFError
+
+
+def _nrrd_unit_mm(path: Path) -> float:
+    """ITK does not read the units."""
+    with path.open(encoding="utf-8", errors="replace") as file:
+        for line in takewhile(str.strip, file):
+            if match := re.match(r'space units: *"(\w+)"', line):
+                return _MM_PER_UNIT.get(match[1], 1)
+    return 1
 
 
 def open_itk_image(image: sitk.Image) -> Stored:
@@ -38,7 +62,9 @@ def open_itk_image(image: sitk.Image) -> Stored:
     )
 
 
-def _stored(name: str, facts: Any, components: int, image: Callable[[], sitk.Image]) -> Stored:
+def _stored(
+    name: str, facts: Any, components: int, image: Callable[[], sitk.Image], unit_mm: float = 1
+) -> Stored:
     def slabs(channel: int) -> Iterator[np.ndarray]:
         view = sitk.GetArrayViewFromImage(image()).T
         check_numbers(name, view.dtype)
@@ -50,16 +76,22 @@ def _stored(name: str, facts: Any, components: int, image: Callable[[], sitk.Ima
     affine = np.eye(4)
     linear = np.reshape(facts.GetDirection(), (rank, rank)) * facts.GetSpacing()
     affine[:kept, :kept], affine[:kept, 3] = linear[:kept, :kept], facts.GetOrigin()[:kept]
+    affine[:3] *= unit_mm
     tags = {key: facts.GetMetaData(key) for key in facts.GetMetaDataKeys()}
     return Stored(name, Grid(shape, LPS_TO_RAS @ affine), frames * components, slabs, tags=tags)
 
 
-def write_nrrd(path: Path, voxels: np.ndarray, grid: Grid, tags: Mapping[str, str]) -> None:
-    image = sitk.GetImageFromArray(voxels.T)
+def itk_image(voxels: np.ndarray, grid: Grid) -> sitk.Image:
+    image = sitk.GetImageFromArray(voxels.swapaxes(0, 2), isVector=voxels.ndim == 4)
     affine = LPS_TO_RAS @ grid.affine
     image.SetSpacing(grid.spacing_mm.tolist())
     image.SetOrigin(affine[:3, 3].tolist())
     image.SetDirection((affine[:3, :3] / grid.spacing_mm).ravel().tolist())
+    return image
+
+
+def write_nrrd(path: Path, voxels: np.ndarray, grid: Grid, tags: Mapping[str, str]) -> None:
+    image = itk_image(voxels, grid)
     for key, value in tags.items():
         image.SetMetaData(key, value)
     sitk.WriteImage(image, str(path), True, 1, imageIO="NrrdImageIO")

@@ -13,10 +13,17 @@ from atlasweave.formats.placement import onto_grid, place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
 from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, slabs_of
-from atlasweave.formats.structures import merged_by_name, slicer_segments
+from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
 
-__all__ = ["LoadedLabels", "label_ids", "named_structures", "onto_grid", "read_labels"]
+__all__ = [
+    "LoadedLabels",
+    "label_ids",
+    "named_structures",
+    "onto_grid",
+    "read_labels",
+    "structures_in",
+]
 
 MAX_IDS = 4096
 MAX_ID = 2**32 - 1
@@ -74,6 +81,11 @@ def label_ids(voxels: np.ndarray) -> np.ndarray:
     return ids[ids != 0]
 
 
+def structures_in(voxels: np.ndarray, known: Sequence[Structure]) -> tuple[Structure, ...]:
+    """The known structures and one for each further id among the voxels, in order of id."""
+    return structures_for(sorted({*label_ids(voxels).tolist(), *(s.id for s in known)}), known)
+
+
 def _open(
     source: Source, options: ReadOptions, on: LoadedScan | None
 ) -> tuple[str, Stored | list[Segment]]:
@@ -84,7 +96,7 @@ def _open(
         from atlasweave.formats.dicom_labels import dicom_segments
 
         files = entries(path) if path.is_dir() else [path]
-        return str(path), dicom_segments(path, list(filter(is_dicom, files)), on)
+        return str(path), dicom_segments(path, list(filter(is_dicom, files)), on, options.same_grid)
     stored = open_volume(source, options)
     with reading(stored.name, "a Slicer segmentation"):
         described = slicer_segments(stored.tags)

@@ -3,6 +3,7 @@
 import gzip
 import math
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,7 +14,7 @@ import numpy as np
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.openers import ImageOpener
 
-from atlasweave.formats.files import reading
+from atlasweave.formats.files import ending_of, reading
 from atlasweave.formats.stored import (
     LPS_TO_RAS,
     Stored,
@@ -32,12 +33,16 @@ _GEOMETRY_FIELDS = (
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
 )
 
+# nibabel prints what it mends in a header. Others' use of it in this process is left alone.
+_loading = ContextVar("loading", default=False)
+nib.imageglobals.logger.addFilter(lambda _: not _loading.get())
+
 
 def open_nibabel(source: Any) -> Stored:
     """Open a path or a nibabel image."""
     name = str(source if isinstance(source, Path) else source.get_filename() or "the nibabel image")
     with reading(name, _KIND):
-        image: Any = nib.load(source) if isinstance(source, Path) else source
+        image: Any = _load(source) if isinstance(source, Path) else source
         affine, header, notes = _geometry(image)
         proxy = image.dataobj
         if not (isinstance(proxy, ArrayProxy) and isinstance(proxy.file_like, str)):
@@ -46,6 +51,20 @@ def open_nibabel(source: Any) -> Stored:
     shape, channels = split_shape(proxy.shape)
     slabs = partial(_stream, name, proxy, shape)
     return Stored(name, Grid(shape, affine), channels, slabs, header, notes=notes)
+
+
+def _load(path: Path) -> Any:
+    token = _loading.set(True)
+    try:
+        if not ending_of(path).startswith(".nii"):
+            return nib.load(path)
+        # `nib.load` would look for an ending such as `.Nii` in lower case.
+        with ImageOpener(str(path)) as file:
+            second = nib.Nifti2Header.may_contain_header(file.read(540))
+        kind = nib.Nifti2Image if second else nib.Nifti1Image
+        return kind.from_file_map({"image": nib.FileHolder(str(path))})
+    finally:
+        _loading.reset(token)
 
 
 def _stream(name: str, proxy: Any, shape: tuple[int, ...], channel: int) -> Iterator[np.ndarray]:
@@ -59,7 +78,7 @@ def _stream(name: str, proxy: Any, shape: tuple[int, ...], channel: int) -> Iter
             slab = slab.reshape((*shape[:2], depth), order="F")
             scaled = (proxy.slope, proxy.inter) != (1, 0)
             yield slab * np.float64(proxy.slope) + np.float64(proxy.inter) if scaled else slab
-        file.read(1)  # gzip compares its checksum only at the end
+        file.read(2**16)  # gzip compares its checksum only at the end
 
 
 def _geometry(image: Any) -> tuple[np.ndarray, Any, tuple[str, ...]]:

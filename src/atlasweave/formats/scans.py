@@ -90,7 +90,7 @@ def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
         raise Refusal(path, "not an image in a known format", _FORMATS)
     from atlasweave.formats.dicom_series import open_series
 
-    return open_series(path, options.series)
+    return open_series(path, options.series, options.channel)
 
 
 def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
@@ -110,7 +110,7 @@ def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
             start += slab.shape[2]
             if slab.dtype.kind == "f" and (unknown := ~np.isfinite(part)).any():
                 part[unknown] = np.nan
-                missing += np.count_nonzero(unknown)
+                missing += int(np.count_nonzero(unknown))
             low = np.fmin(low, np.fmin.reduce(part, axis=None))
             high = np.fmax(high, np.fmax.reduce(part, axis=None))
     if not low < high:

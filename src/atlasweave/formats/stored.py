@@ -81,9 +81,10 @@ def slab_spans(shape: Sequence[int]) -> list[slice]:
 
 def slabs_of(array: np.ndarray, channel: int = 0) -> Iterator[np.ndarray]:
     array = np.atleast_3d(array)
-    volume = array[
-        (..., *np.unravel_index(channel, array.shape[3:] or (1,), "F")[: array.ndim - 3])
-    ]
+    volume = array
+    while volume.ndim > 3:
+        index, channel = divmod(channel, math.prod(volume.shape[3:-1]))
+        volume = volume[..., index]
     return (volume[:, :, span] for span in slab_spans(volume.shape))
 
 

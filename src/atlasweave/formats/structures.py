@@ -90,7 +90,7 @@ def read_itksnap_labels(path: Path) -> tuple[Structure, ...]:
     with reading(path, "a text file"):
         lines = path.read_text("utf-8-sig", errors="replace").splitlines()
     rows = [row for line in lines if (row := _SNAP_ROW.fullmatch(line)) and int(row[1])]
-    return tuple(Structure(int(r[1]), r[5], _colour(map(int, r.group(2, 3, 4)))) for r in rows)
+    return tuple(Structure(int(r[1]), r[5], as_colour(map(int, r.group(2, 3, 4)))) for r in rows)
 
 
 def write_itksnap_labels(path: Path, structures: Iterable[Structure]) -> None:
@@ -109,7 +109,7 @@ def slicer_segments(tags: Mapping[str, str]) -> list[tuple[Structure, int]]:
     segments = []
     for n in numbers:
         shares = tags.get(f"Segment{n}_Color", "").split()
-        colour = _colour(255 * float(share) for share in shares) if shares else None
+        colour = as_colour(255 * float(share) for share in shares) if shares else None
         # Before Slicer 4.11, each segment had a layer of its own and no value.
         value, layer = tags.get(f"Segment{n}_LabelValue", 0), tags.get(f"Segment{n}_Layer", n)
         segments.append((Structure(int(value), tags[f"Segment{n}_Name"], colour), int(layer)))
@@ -141,6 +141,6 @@ def one_line(text: str) -> str:
     return " ".join(text.split())
 
 
-def _colour(parts: Iterable[float]) -> Colour:
+def as_colour(parts: Iterable[float]) -> Colour:
     red, green, blue = (min(max(round(part), 0), 255) for part in parts)
     return red, green, blue

@@ -7,12 +7,11 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal, ending_of
-from atlasweave.formats.labels import label_ids
+from atlasweave.formats.labels import structures_in
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.structures import (
     colour_of,
     slicer_tags,
-    structures_for,
     write_itksnap_labels,
 )
 from atlasweave.image.volumes import LabelMap, Structure
@@ -33,14 +32,18 @@ def write_labels(
     path, tags = Path(path), {}
     voxels = labels.voxels.astype(np.min_scalar_type(int(labels.voxels.max())), copy=False)
     if ending_of(path) == ".seg.nrrd":
-        ids = sorted({*label_ids(voxels).tolist(), *(structure.id for structure in structures)})
-        voxels = voxels.astype(np.min_scalar_type(max(ids, default=0)), copy=False)
-        tags = slicer_tags(structures_for(ids, structures), voxels.shape)
+        structures = structures_in(voxels, structures)
+        highest = max((structure.id for structure in structures), default=0)
+        voxels = voxels.astype(np.min_scalar_type(highest), copy=False)
+        tags = slicer_tags(structures, voxels.shape)
     _write(path, voxels, like, tags, "label")
 
 
 def write_scan(path: str | os.PathLike, voxels: np.ndarray, like: LoadedScan) -> None:
-    """Write intensities, confidences or probabilities as float32; bytes stay bytes."""
+    """Write intensities, confidences or probabilities as float32; bytes stay bytes.
+
+    A fourth axis holds channels.
+    """
     kept = voxels if voxels.dtype == np.uint8 else voxels.astype(np.float32, copy=False)
     _write(Path(path), kept, like, {}, "none")
 
