@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan, Structure
@@ -133,7 +132,7 @@ def _coverage(
     return np.clip(0.5 + depth / step, 0, 1)
 
 
-def _waves(random: np.random.Generator, points: ArrayLike, *, frequency: float) -> np.ndarray:
+def _waves(random: np.random.Generator, points: np.ndarray, *, frequency: float) -> np.ndarray:
     """A smooth random field of about unit variance."""
     vectors = random.normal(0, frequency / np.sqrt(3), (3, 8))
     phases = points @ vectors + random.uniform(0, 2 * np.pi, 8)
