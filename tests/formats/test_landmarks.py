@@ -42,6 +42,11 @@ def test_every_spelling_gives_the_same_ras_points(tmp_path, name, text):
     assert read(tmp_path / name, text) == POINTS
 
 
+@pytest.mark.parametrize("text", ["1,300.125", "1.300,125", "1\xa0300,125", "1300,125\0"])
+def test_grouped_digits(tmp_path, text):
+    assert read(tmp_path / "a.csv", f'x,y,z\n0,0,"{text}"') == {"1": [0, 0, 1300.125]}
+
+
 @pytest.mark.parametrize("name", ["a.csv", "a.fcsv", "a.mrk.json"])
 def test_round_trip(tmp_path, name):
     points = POINTS | {"=é": [0.1, 1e-9, 0]}

@@ -108,6 +108,9 @@ def _painted(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[Seg
             to_pixel[:, 3] + at * to_pixel[:, axis],
         )
         size = tuple(np.delete(grid.shape, axis))
+        drift = np.abs(linear - np.eye(2)) @ size + np.abs(offset)
+        if size == mask.shape and drift.max() < 0.5:
+            return at, mask
         return at, affine_transform(mask, linear, offset, size, order=0, mode="grid-constant")
 
     def read(name: str, number: int) -> _Mask:
@@ -163,9 +166,11 @@ def _stacked(
     for at, mask in planes:
         source = np.abs(sources - at).argmin()
         if not -0.5 <= at <= len(stack) - 0.5:
-            notes.add(f"{name} reaches beyond the scan" if mask.any() else "")
+            if mask.any():
+                notes.add(f"{name} reaches beyond the scan")
             continue
         if abs(sources[source] - at) > _OFF_PLANE:
             notes.add("the labels were drawn between the scan's slices; each went to the nearest")
-        stack[nearest == source] |= mask
-    return LabelMap(voxels, grid), tuple(sorted(filter(None, notes)))
+        for k in np.flatnonzero(nearest == source):
+            stack[k] |= mask
+    return LabelMap(voxels, grid), tuple(sorted(notes))

@@ -147,7 +147,7 @@ def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
                 fix = "Give a path, absolute or from the table's folder"
                 refusals.append(Refusal(table, f"line {row.line} {problem}", fix))
         if len(paths) == 2:
-            name = re.sub(r"[\\/]|^\.", "_", row.cells.get("name") or name_of(paths[0]))
+            name = re.sub(r"[\\/\x00-\x1f]|^\.", "_", row.cells.get("name") or name_of(paths[0]))
             cases.append(Case(name, paths[0], paths[1], row.cells.get("subject") or None))
     apart = named_apart([ScanSource(case.name, case.image) for case in cases])
     return [replace(case, name=scan.name) for case, scan in zip(cases, apart, strict=True)]

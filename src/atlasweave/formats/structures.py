@@ -81,7 +81,12 @@ def read_dataset_labels(path: Path) -> tuple[Structure, ...]:
             # A region of several ids names none of them.
             regions = [(ids if isinstance(ids, list) else [ids], name) for name, ids in pairs]
             pairs = [(ids[0], name) for ids, name in regions if len(ids) == 1]
-        names = {int(label): name.strip() for label, name in pairs}
+        for label, name in pairs:
+            if not re.fullmatch(r"\s*\d+(\.0)?\s*", str(label)):
+                raise Refusal(
+                    path, f"the label {name!r} has the id {label!r}", "Give a whole number"
+                )
+        names = {int(float(label)): one_line(name) for label, name in pairs}
     return tuple(Structure(n, names[n]) for n in sorted(names) if n > 0 and names[n])
 
 
@@ -138,7 +143,7 @@ def slicer_tags(structures: Iterable[Structure], shape: Sequence[int]) -> dict[s
 
 
 def one_line(text: str) -> str:
-    return " ".join(text.split())
+    return re.sub(r"[\s\x00-\x1f]+", " ", text).strip()
 
 
 def as_colour(parts: Iterable[float]) -> Colour:

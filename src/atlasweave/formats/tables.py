@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +13,7 @@ from atlasweave.runtime.atomic import published
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_GROUPED = re.compile(r"[+-]?\d{1,3}([,.' ])\d{3}(?!\1)[.,]\d+")
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,9 @@ class Row:
     def number(self, column: str) -> float:
         """A cell's number, which may have a decimal comma unless that could mark thousands."""
         cell = self.cells[column]
-        text = cell.replace("\N{MINUS SIGN}", "-")
+        text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
+        if grouped := _GROUPED.fullmatch(text):
+            text = text.replace(grouped[1], "").replace(",", ".")
         if self.delimiter == ";" or not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
             text = text.replace(",", ".")
         if not _NUMBER.fullmatch(text):
@@ -96,7 +100,7 @@ def _picked(
 ) -> list[Row]:
     picked = []
     for line, cells in rows:
-        texts = [cell.strip() for cell in cells] + [""] * width
+        texts = [cell.strip().strip("\0") for cell in cells] + [""] * width
         own = {name: _unescaped(texts[place]) for name, place in places.items()}
         if any(own.values()) and not (texts[0].startswith("#") and not any(texts[1:])):
             if any(texts[width:]):
