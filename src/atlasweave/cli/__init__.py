@@ -1,1 +1,47 @@
-"""Arguments, progress bars and messages."""
+"""The command line: arguments, progress and messages."""
+
+import os
+import signal
+import sys
+from types import FrameType
+
+from atlasweave.cli.printing import error, say_aside
+from atlasweave.runtime.errors import InputError
+
+_INTERRUPTED = 130
+
+
+def main() -> None:
+    # Idle BLAS threads spin at start-up, and our own pool does the threading.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    for stream in (sys.stdout, sys.stderr):
+        if hasattr(stream, "reconfigure"):
+            stream.reconfigure(errors="backslashreplace")
+    signal.signal(signal.SIGINT, _interrupt)
+    sys.exit(run(sys.argv[1:]))
+
+
+def run(arguments: list[str]) -> int:
+    """Run a command line, and return its exit status."""
+    from atlasweave.cli.commands import app
+
+    try:
+        app(arguments, prog_name="atlasweave")
+    except SystemExit as ending:
+        return int(ending.code or 0)
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except InputError as problem:
+        error(str(problem))
+    except MemoryError:
+        error("Out of memory. Try fewer threads with --threads.")
+    except OSError as problem:
+        place = f"{problem.filename}: " if problem.filename else ""
+        error(f"{place}{problem.strerror or problem}. Mend that and run the command again.")
+    return 1
+
+
+def _interrupt(number: int, frame: FrameType | None) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    say_aside("\nStopping after the work in hand (Ctrl-C stops at once). Run it again to resume.")
+    raise KeyboardInterrupt

@@ -3,7 +3,7 @@
 import json
 import shutil
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -14,6 +14,7 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
+from atlasweave.formats.labels import label_ids
 from atlasweave.image.grid import Grid
 from atlasweave.image.upright import Upright
 from atlasweave.image.volumes import LabelMap, Scan
@@ -23,6 +24,8 @@ from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
 
 __all__ = ["Arrays", "Atlas"]
+
+DERIVED = "derived"
 
 _FACTS = "atlas.json"
 _ORIGINAL = "original.npz"
@@ -47,13 +50,10 @@ class Atlas:
     @staticmethod
     def write(folder: Path, scan: Scan, labels: LabelMap) -> None:
         """Store a scan, and the user's label ids on the same grid."""
-        ids = np.union1d(labels.voxels[labels.voxels != 0].astype(np.int64), [0])
-        ids = np.concatenate([[0], ids[ids != 0]])
+        ids = label_ids(labels.voxels).astype(np.int64).tolist()
         turn = Upright.of(scan.grid).turn
-        own = turn(labels.voxels)
-        indices = np.zeros(own.shape, np.uint16)
-        indices[own != 0] = np.searchsorted(ids[1:], own[own != 0]) + 1
-        facts = {"shape": scan.grid.shape, "affine": scan.grid.affine.tolist(), "ids": ids.tolist()}
+        indices = to_indices(turn(labels.voxels), ids)
+        facts = {"shape": scan.grid.shape, "affine": scan.grid.affine.tolist(), "ids": [0, *ids]}
         with published(folder) as draft:
             draft.mkdir()
             _save_npz(draft / _ORIGINAL, voxels=turn(scan.voxels), labels=indices)
@@ -110,7 +110,7 @@ class Atlas:
         with self._locks.setdefault(name, Lock()):
             if name in self._unsaved:
                 return self._unsaved[name]
-            folder = self.folder / "derived" / name
+            folder = self.folder / DERIVED / name
             if (arrays := self._load(folder)) is not None:
                 return arrays
             arrays = compute()
@@ -150,6 +150,16 @@ class Atlas:
                 f"{self.folder / name}: the library is damaged, as atlas '{self.name}' cannot be "
                 "read. Restore it from a copy, build it again, or `remove` that atlas."
             ) from error
+
+
+def to_indices(voxels: np.ndarray, ids: Sequence[int]) -> np.ndarray:
+    """Labels, all of them 0 or among `ids`, as positions in `ids` counted from 1."""
+    known = np.array([0, *ids])
+    order = np.argsort(known).astype(np.uint16)
+    indices = np.zeros(voxels.shape, np.uint16)
+    for plane, own in zip(indices, voxels, strict=True):
+        plane[own != 0] = order[np.searchsorted(known[order], own[own != 0])]
+    return indices
 
 
 def _save_npz(path: Path, **arrays: np.ndarray) -> None:

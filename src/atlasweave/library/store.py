@@ -15,10 +15,10 @@ from typing import Any
 from atlasweave import __version__
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.arrays import UNREADABLE, fingerprint, load_arrays, save_arrays, verified
-from atlasweave.library.atlas import Atlas
+from atlasweave.library.atlas import DERIVED, Atlas
 from atlasweave.library.library import Learned, Library
 from atlasweave.library.settings import Settings
-from atlasweave.runtime.atomic import published, unfinished_under
+from atlasweave.runtime.atomic import published, unfinished_in
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.locks import discard, exclusive, in_use
 
@@ -126,7 +126,8 @@ def publish(folder: Path, library: Library) -> None:
         draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     needed = {learned.name, *(atlas.fingerprint for atlas in library.atlases)}
     parts = [*(folder / _ATLASES).iterdir(), *(folder / _LEARNED).iterdir()]
-    discard(folder, [*unfinished_under(folder), *(p for p in parts if p.name not in needed)])
+    unfinished = unfinished_in(folder, *(atlas.folder / DERIVED for atlas in library.atlases))
+    discard(folder, [*unfinished, *(part for part in parts if part.name not in needed)])
 
 
 def _read_manifest(folder: Path) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import Any
 
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import listening, report, tracked_map
-from atlasweave.runtime.threads import Item, Result, use_threads
+from atlasweave.runtime.threads import Item, Result, thread_count, use_threads
 
 Scheduler = Any
 """The address of a Dask scheduler, or a `distributed.Client`."""
@@ -35,39 +35,92 @@ def cluster_threads() -> int:
     return 0 if client is None else sum(client.nthreads().values())
 
 
-def spread(title: str, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def spread(
+    title: str,
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    at_once: int | None = None,
+    recover: Callable[[Item, Exception], Result] | None = None,
+) -> list[Result]:
     """Apply a picklable function to each item, on the cluster in force or else on threads.
 
     Results are in the items' order. Work that is spread again inside an item stays where the
-    item runs, and reports no progress of its own.
+    item runs, and reports no progress of its own. `at_once` bounds this machine's memory: with
+    more threads than that, each item gets several. `recover` turns an item's error into a result.
     """
-    work = list(items)
-    client = _client.get()
-    if client is None:
-        return tracked_map(title, partial(_quietly, function), work)
+    if _client.get() is None:
+        return spread_here(title, function, items, at_once=at_once, recover=recover)
+    return _spread_on(_client.get(), title, function, list(items), recover)
 
+
+def spread_here(
+    title: str,
+    function: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    at_once: int | None = None,
+    recover: Callable[[Item, Exception], Result] | None = None,
+) -> list[Result]:
+    """`spread` on this machine's threads. Work spread inside an item may go to the cluster."""
+
+    def run(item: Item) -> Result:
+        try:
+            return _quietly(function, item)
+        except Exception as error:
+            if recover is None:
+                raise
+            return recover(item, error)
+
+    work, threads = list(items), thread_count()
+    if at_once is None or min(threads, len(work)) <= at_once:
+        return tracked_map(title, run, work)
+
+    def run_on_share(item: Item) -> Result:
+        with use_threads(-(-threads // at_once)):
+            return run(item)
+
+    with use_threads(at_once):
+        return tracked_map(title, run_on_share, work)
+
+
+def _spread_on(
+    client: Any,
+    title: str,
+    function: Callable[[Item], Result],
+    work: list[Item],
+    recover: Callable[[Item, Exception], Result] | None,
+) -> list[Result]:
     from distributed import as_completed
 
     # As a task's result, the function and all that it holds travel once to each worker. Unlike
     # scattered data, that can be made again when a worker dies.
     shared = client.submit(partial(_same, function), pure=False)
-    futures = [client.submit(partial(_on_worker, item), shared, pure=False) for item in work]
+    places = {
+        client.submit(partial(_on_worker, item), shared, pure=False): place
+        for place, item in enumerate(work)
+    }
+    results = {}
     try:
         report(title, 0, len(work))
-        for done, future in enumerate(as_completed(futures, loop=client.loop), 1):
-            if future.status != "finished":
-                future.result()
-            report(title, done, len(work))
-        return client.gather(futures)
+        for future in as_completed(places, loop=client.loop):
+            try:
+                results[places[future]] = future.result()
+            except Exception as error:
+                if recover is None:
+                    raise
+                results[places[future]] = recover(work[places[future]], error)
+            report(title, len(results), len(work))
     finally:
-        client.cancel([shared, *futures])
+        client.cancel([shared, *places])
+    return [results[place] for place in range(len(work))]
 
 
 def _connect(address: str) -> Any:
     try:
         from distributed import Client
     except ImportError:
-        raise InputError("A scheduler needs Dask: pip install 'atlasweave[dask]'.") from None
+        raise InputError("A scheduler needs Dask: install atlasweave's `dask` extra.") from None
     try:
         return Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
     except (OSError, ValueError) as error:

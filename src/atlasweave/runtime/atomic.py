@@ -46,11 +46,7 @@ def files_under(folder: Path) -> list[Path]:
     return sorted(path for path in folder.rglob("*") if path.is_file())
 
 
-def unfinished_under(folder: Path) -> list[Path]:
+def unfinished_in(*folders: Path) -> list[Path]:
     """The staging folders of writers that are at work, or that were killed."""
-    return [
-        Path(parent, name)
-        for parent, names, _ in os.walk(folder)
-        for name in names
-        if name.startswith(f"{STAGING_FOLDER}-")
-    ]
+    pattern = f"{STAGING_FOLDER}-{'[0-9a-f]' * 12}"
+    return [path for folder in folders for path in folder.glob(pattern)]

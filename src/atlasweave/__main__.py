@@ -1,0 +1,5 @@
+"""`python -m atlasweave`."""
+
+from atlasweave.cli import main
+
+main()

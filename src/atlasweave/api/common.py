@@ -1,0 +1,53 @@
+"""What the verbs have in common."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from atlasweave.pipeline.execution import Scheduler, running
+from atlasweave.runtime.bars import progress_display
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.progress import Listener, listening
+
+PathLike = str | os.PathLike[str]
+
+Progress = bool | Listener
+"""True shows bars; a function is called with a task's title, its steps done, and its steps."""
+
+_SEEDS = range(2**31)
+
+
+@contextmanager
+def working(threads: int | None, scheduler: Scheduler, progress: Progress) -> Iterator[None]:
+    with running(threads=threads, scheduler=scheduler), ExitStack() as stack:
+        if progress:
+            listener = progress if callable(progress) else stack.enter_context(progress_display())
+            stack.enter_context(listening(listener))
+        yield
+
+
+def is_path(value: Any) -> TypeGuard[PathLike]:
+    return isinstance(value, str | os.PathLike)
+
+
+def as_path(path: PathLike) -> Path:
+    return Path(path).expanduser()
+
+
+def as_source(source: Any) -> Any:
+    return as_path(source) if is_path(source) else source
+
+
+def checked_seed(seed: int) -> int:
+    if seed not in _SEEDS:
+        raise InputError(f"The seed must be a whole number from 0 to {_SEEDS[-1]}, not {seed}.")
+    return int(seed)
+
+
+def checked_name(name: str) -> str:
+    """Refuse a name that cannot be a file's."""
+    if not name.strip() or name.startswith(".") or any(char in name for char in "/\\\0"):
+        raise InputError(f"{name!r} cannot name a scan. Use no slash and no leading dot.")
+    return name

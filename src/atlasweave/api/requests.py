@@ -1,0 +1,97 @@
+"""From whatever was given as scans to a list of named requests."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.api.common import as_path, as_source, checked_name, is_path
+from atlasweave.formats.files import Refusal, entries, folded, name_of
+from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
+from atlasweave.pipeline.segment import Request
+from atlasweave.runtime.errors import InputError
+
+Scans = Source | Iterable[Source] | Mapping[str, Source]
+
+_LANDMARK_ENDINGS = (".mrk.json", ".json", ".fcsv", ".csv")
+
+
+def requests_for(
+    scans: Scans,
+    output: Path | None,
+    options: ReadOptions,
+    *,
+    rough: Source | None = None,
+    landmarks: Source | None = None,
+) -> list[Request]:
+    named = list(scans.items()) if isinstance(scans, Mapping) else _named(scans, output, options)
+    if not named:
+        raise InputError("There are no scans to label.")
+    name, count = Counter(folded(checked_name(name)) for name, _ in named).most_common(1)[0]
+    if count > 1:
+        raise InputError(f"{count} scans are named '{name}'. Give each its own name.")
+    rough_for = _helper(rough, "rough segmentation", len(named))
+    landmarks_for = _helper(landmarks, "landmark file", len(named))
+    return [
+        Request(name, _absolute(source), rough_for(name), landmarks_for(name))
+        for name, source in named
+    ]
+
+
+def _named(scans: Scans, output: Path | None, options: ReadOptions) -> list[tuple[str, Source]]:
+    is_array = isinstance(scans, np.ndarray) or (
+        isinstance(scans, tuple) and len(scans) == 2 and isinstance(scans[0], np.ndarray)
+    )
+    is_one = is_array or is_path(scans) or hasattr(scans, "GetDirection")
+    sources: list[Source] = [scans] if is_one or not isinstance(scans, Iterable) else list(scans)
+    if not all(map(is_path, sources)):
+        if any(map(is_path, sources)):
+            raise InputError("To mix files with images in memory, pass a mapping from names.")
+        names = [f"scan{n}" for n in range(1, len(sources) + 1)] if sources[1:] else ["scan"]
+        return list(zip(names, sources, strict=True))
+    paths = [as_path(source) for source in sources]
+    if (
+        output
+        and output.is_dir()
+        and any(path.exists() and path.samefile(output) for path in paths)
+    ):
+        problem = "holds the scans, so results there would replace them or be taken for scans"
+        raise Refusal(output, problem, "Name another folder with -o")
+    # A path that is missing fails in its turn, like any other bad scan.
+    found = find_scans([path for path in paths if path.exists()], options)
+    missing = [ScanSource(f"missing {name_of(path)}", path) for path in paths if not path.exists()]
+    return [(scan.name, scan.path) for scan in (*found, *named_apart(missing))]
+
+
+def _helper(source: Source | None, kind: str, count: int) -> Callable[[str], Source | None]:
+    """Gives each scan's own file in a folder or, for a lone scan, the source itself."""
+    source = _absolute(source)
+    if isinstance(source, Path) and not source.exists():
+        raise Refusal(source, "no such file or folder", "Check the path")
+    if not (isinstance(source, Path) and source.is_dir()):
+        if source is not None and count > 1:
+            raise InputError(
+                f"One {kind} cannot serve {count} scans. Give a folder of files named after them."
+            )
+        return lambda name: source
+
+    files = {folded(_stem(path)): path for path in entries(source)}
+
+    def find(name: str) -> Path:
+        if folded(name) not in files:
+            raise Refusal(source, f"has no {kind} named after the scan {name}", "Add one")
+        return files[folded(name)]
+
+    return find
+
+
+def _stem(path: Path) -> str:
+    ending = next((end for end in _LANDMARK_ENDINGS if path.name.lower().endswith(end)), None)
+    return path.name[: -len(ending)] if ending else name_of(path)
+
+
+def _absolute(source: Source) -> Source:
+    """Workers have working directories of their own."""
+    source = as_source(source)
+    return source.absolute() if isinstance(source, Path) else source

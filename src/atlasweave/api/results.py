@@ -1,0 +1,92 @@
+"""What `segment` returns."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from atlasweave.image.volumes import LabelMap
+from atlasweave.pipeline.records import ScanRecord
+from atlasweave.runtime.errors import InputError
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentation:
+    """One scan's result. Voxels that were written to a folder are read on each access."""
+
+    record: ScanRecord
+    """Volumes, mean intensities, confidences, doubts and the atlases used."""
+    status: str
+    """One of `labelled`, `up to date` and `corrected`."""
+    path: Path | None
+    _labels: Callable[[], LabelMap] = field(repr=False)
+    _probability: Callable[[int], np.ndarray] | None = field(repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.record.name
+
+    @property
+    def labels(self) -> np.ndarray:
+        """The atlases' label ids, indexed like the scan's file, nibabel image or array."""
+        return self._labels().voxels
+
+    @property
+    def affine(self) -> np.ndarray:
+        """Takes an index of `labels` to RAS mm."""
+        return self._labels().grid.affine
+
+    def probability(self, label: int) -> np.ndarray:
+        """The probability of a label id at each voxel of `labels`."""
+        if self._probability is None:
+            raise InputError(f"{self.name} has no probabilities. Pass probabilities=True.")
+        if label not in (ids := [structure.id for structure in self.record.structures]):
+            raise InputError(f"There is no label {label}. The library has {ids}.")
+        return self._probability(label)
+
+    def to_nibabel(self) -> Any:
+        import nibabel
+
+        labels = self._labels()
+        return nibabel.Nifti1Image(labels.voxels, labels.grid.affine)
+
+    def to_simpleitk(self) -> Any:
+        from atlasweave.formats.itk import itk_image
+
+        labels = self._labels()
+        return itk_image(labels.voxels, labels.grid)
+
+
+@dataclass(frozen=True, eq=False)
+class Segmentations:
+    """A run's results in the scans' order. Index it by position or by name."""
+
+    results: tuple[Segmentation, ...]
+    failures: Mapping[str, str] = field(default_factory=dict)
+    """Why each scan that has no result failed, by name."""
+    notes: tuple[str, ...] = ()
+    """Warnings about the run as a whole."""
+
+    def __len__(self) -> int:
+        return len(self.results)
+
+    def __iter__(self) -> Iterator[Segmentation]:
+        return iter(self.results)
+
+    def __getitem__(self, key: int | str) -> Segmentation:
+        if isinstance(key, str):
+            return {result.name: result for result in self.results}[key]
+        return self.results[key]
+
+
+class SomeScansFailed(InputError):
+    """Raised when the run is over. `results` holds the scans that succeeded."""
+
+    def __init__(self, results: Segmentations) -> None:
+        super().__init__(results)
+        self.results = results
+
+    def __str__(self) -> str:
+        return "\n".join(self.results.failures.values())

@@ -1,0 +1,119 @@
+"""Scores, cross-validation and the demo."""
+
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING
+
+from atlasweave.api.common import PathLike, Progress, as_path, as_source, checked_seed, working
+from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.pipeline.execution import Scheduler
+from atlasweave.pipeline.methods import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
+
+if TYPE_CHECKING:
+    from atlasweave.evaluation.comparison import Comparison
+    from atlasweave.evaluation.crossval import Variant
+    from atlasweave.evaluation.results import Evaluation
+
+
+def evaluate(
+    predicted: Source,
+    truth: Source,
+    output: PathLike | None = None,
+    *,
+    images: Source | None = None,
+    names: PathLike | None = None,
+    overwrite: bool = False,
+    channel: int | None = None,
+    series: str | None = None,
+    same_grid: bool = False,
+    threads: int | None = None,
+    progress: Progress = False,
+) -> "Evaluation":
+    """Score two label maps, or the label maps of the same name in two folders.
+
+    Parameters
+    ----------
+    output
+        A folder for the scores as CSV, JSON and HTML.
+    images
+        The scan, or the folder of scans, to draw the report's pictures on.
+    names
+        A `dataset.json` or an ITK-SNAP label file that names the structures.
+    """
+    from atlasweave.evaluation.evaluate import evaluate as score
+
+    with working(threads, None, progress):
+        return score(
+            as_source(predicted),
+            as_source(truth),
+            images=as_source(images),
+            names=as_source(names),
+            options=ReadOptions(channel, series, same_grid),
+            output=as_source(output),
+            overwrite=overwrite,
+        )
+
+
+def crossval(
+    dataset: PathLike,
+    output: PathLike | None = None,
+    *,
+    methods: "str | Iterable[str | Variant]" = DEFAULT_METHOD,
+    preset: str = DEFAULT_PRESET,
+    options: Mapping[str, object] | None = None,
+    folds: int | None = None,
+    only: Collection[str] = (),
+    overwrite: bool = False,
+    channel: int | None = None,
+    series: str | None = None,
+    same_grid: bool = False,
+    seed: int = 0,
+    threads: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress = False,
+) -> "Comparison":
+    """Compare methods on a data set. Called again with the same `output`, it resumes.
+
+    Parameters
+    ----------
+    methods
+        Each is "NAME[,PRESET][,field=value]...". `preset` and `options` apply to all of them.
+    folds
+        0 is leave-one-out. The default is 5 if `auto` takes part, and otherwise 0.
+    only
+        The cases to test. The rest still serve as atlases.
+    """
+    from atlasweave.evaluation.crossval import Variant
+    from atlasweave.evaluation.crossval import crossval as compare
+
+    def variant(text: str) -> Variant:
+        name, *details = (part.strip() for part in text.split(","))
+        own_preset = details.pop(0) if details and "=" not in details[0] else preset
+        return Variant(name, own_preset, {**(options or {}), **parse_changes(details)})
+
+    given = [methods] if isinstance(methods, str) else methods
+    with working(threads, scheduler, progress):
+        return compare(
+            as_path(dataset),
+            [variant(own) if isinstance(own, str) else own for own in given],
+            folds=folds,
+            only=[only] if isinstance(only, str) else only,
+            seed=checked_seed(seed),
+            options=ReadOptions(channel, series, same_grid),
+            output=as_source(output),
+            overwrite=overwrite,
+        )
+
+
+def demo(
+    output: PathLike = "atlasweave-demo",
+    *,
+    overwrite: bool = False,
+    threads: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress = False,
+) -> "Evaluation":
+    """Generate a phantom cohort, build a library, segment, score, and draw `overlay.png`."""
+    from atlasweave.evaluation.demo import run_demo
+
+    with working(threads, scheduler, progress):
+        return run_demo(as_path(output), overwrite=overwrite)

@@ -1,0 +1,160 @@
+"""The commands that check data sets and keep libraries."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import atlasweave
+from atlasweave.cli import options as o
+from atlasweave.cli.printing import counted, error, say, table, warn
+
+if TYPE_CHECKING:
+    from atlasweave.pipeline.summary import LibraryInfo
+
+
+def check(
+    dataset: o.Dataset,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.UnusedScheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """List every problem in a data set, with its fix."""
+    problems = atlasweave.check(
+        dataset,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        threads=threads,
+        progress=not quiet,
+    )
+    errors = [str(problem) for problem in problems if problem.severity == "error"]
+    error("\n".join(errors))
+    warn(str(problem) for problem in problems if problem.severity != "error")
+    counts = counted(len(errors), "error"), counted(len(problems) - len(errors), "warning")
+    say(f"{dataset}: {', '.join(counts)}.")
+    raise Exit(1 if errors else 0)
+
+
+def build(
+    dataset: o.Dataset,
+    output: Annotated[Path, Option("--output", "-o", metavar="LIBRARY", help="The new folder.")],
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Learn again, and drop atlases that DATASET lacks.")
+    ] = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.Seed = 0,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Turn labelled scans into a library."""
+    built = atlasweave.build(
+        dataset,
+        output,
+        overwrite=overwrite,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        seed=seed,
+        threads=threads,
+        scheduler=scheduler,
+        progress=not quiet,
+    )
+    _describe(built)
+
+
+def add(
+    library: o.Library,
+    image: Annotated[Path, Argument(metavar="IMAGE", help="A scan.")],
+    labels: Annotated[Path, Argument(metavar="LABELS", help="Its labels.")],
+    name: Annotated[
+        str | None, Option("--name", metavar="NAME", help="Default: the image's name.")
+    ] = None,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Replace an atlas of that name.")
+    ] = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Add a labelled scan to a library."""
+    changed = atlasweave.add(
+        library,
+        image,
+        labels,
+        name=name,
+        overwrite=overwrite,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        threads=threads,
+        scheduler=scheduler,
+        progress=not quiet,
+    )
+    _describe(changed)
+
+
+def remove(
+    library: o.Library,
+    name: Annotated[str, Argument(metavar="NAME", help="An atlas, as `info` lists it.")],
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Remove an atlas from a library."""
+    _describe(
+        atlasweave.remove(library, name, threads=threads, scheduler=scheduler, progress=not quiet)
+    )
+
+
+def info(
+    library: o.Library,
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.UnusedScheduler = None,
+    quiet: o.UnusedQuiet = False,
+) -> None:
+    """Describe a library, and check it for damage."""
+    _describe(atlasweave.info(library, threads=threads))
+
+
+def _describe(library: "LibraryInfo") -> None:
+    from atlasweave.evaluation.table import cell
+    from atlasweave.formats.files import listed
+
+    count, settings = len(library.atlases), library.settings
+    say(f"{library.path}: {counted(count, 'atlas', 'atlases')}: {', '.join(library.atlases)}")
+    window = settings.hounsfield_window
+    say(
+        f"Working grids of {settings.coarse_mm:g}, {settings.medium_mm:g} and "
+        f"{settings.fine_mm:g} mm; "
+        + ("CT, {:g} to {:g} HU".format(*window) if window else "each scan in its own window")
+        + f"; seed {settings.seed}.\n"
+    )
+    rows = [
+        (
+            str(structure.id),
+            structure.name,
+            str(count - len(structure.missing_from)),
+            *map(cell, (structure.expected_dice, *(structure.dice_range or (None, None)))),
+            listed(list(structure.missing_from), 4),
+        )
+        for structure in library.structures
+    ]
+    header = "Id", "Structure", "Atlases", "Expected Dice", "Worst", "Best", "Missing from"
+    columns = len(header) - (not any(row[-1] for row in rows))
+    title = "Dice to expect, from labelling each atlas with the others"
+    table(title, header[:columns], [row[:columns] for row in rows])
+    warn(library.notes)

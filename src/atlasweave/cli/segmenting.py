@@ -1,0 +1,119 @@
+"""The commands that label scans, and that list the methods."""
+
+from collections import Counter
+from dataclasses import asdict
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+import atlasweave
+from atlasweave.cli import options as o
+from atlasweave.cli.printing import counted, error, say, table, warn
+from atlasweave.pipeline.methods import (
+    DEFAULT_METHOD,
+    DEFAULT_PRESET,
+    METHOD_NAMES,
+    parse_changes,
+    presets_of,
+)
+
+if TYPE_CHECKING:
+    from atlasweave.api.results import Segmentations
+
+_PER_SCAN = "For several scans, a folder of files named after them."
+
+
+def segment(
+    library: o.Library,
+    scans: Annotated[
+        list[Path],
+        Argument(metavar="SCAN", help="Files, DICOM series folders, or folders of scans."),
+    ],
+    output: o.Output,
+    method: Annotated[str, Option("--method", metavar="M", help=o.METHODS_HELP)] = DEFAULT_METHOD,
+    preset: o.Preset = DEFAULT_PRESET,
+    changes: o.Changes = None,
+    start: Annotated[
+        Path | None,
+        Option("--start", metavar="LABELS", help=f"Rough labels to start from. {_PER_SCAN}"),
+    ] = None,
+    landmarks: Annotated[
+        Path | None, Option("--landmarks", metavar="FILE", help=f"Points to align by. {_PER_SCAN}")
+    ] = None,
+    formats: Annotated[
+        list[str] | None,
+        Option(
+            "--format",
+            metavar="F",
+            help="Besides NIfTI: nrrd, seg.nrrd, dicom-seg or rtstruct. May be repeated.",
+        ),
+    ] = None,
+    probabilities: Annotated[
+        bool, Option("--probabilities", help="Also write each structure's probability map.")
+    ] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Label every scan again, replacing even corrected files.")
+    ] = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: Annotated[
+        int | None, Option("--seed", min=0, metavar="N", help="Default: the library's seed.")
+    ] = None,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Label scans, as DIR/<name>.nii.gz. Run it again to resume."""
+    try:
+        results = atlasweave.segment(
+            library,
+            scans,
+            output,
+            method=method,
+            preset=preset,
+            options=parse_changes(changes or ()),
+            start=start,
+            landmarks=landmarks,
+            formats=formats or (),
+            probabilities=probabilities,
+            overwrite=overwrite,
+            channel=channel,
+            series=series,
+            same_grid=same_grid,
+            seed=seed,
+            threads=threads,
+            scheduler=scheduler,
+            progress=not quiet,
+        )
+    except atlasweave.SomeScansFailed as failure:
+        results = failure.results
+    _sum_up(results, output)
+    raise Exit(1 if results.failures else 0)
+
+
+def methods(
+    names: Annotated[list[str] | None, Argument(metavar="M", help=o.METHODS_HELP)] = None,
+) -> None:
+    """List the methods' settings and presets."""
+    for name in names or METHOD_NAMES:
+        presets = {preset: asdict(options) for preset, options in presets_of(name).items()}
+        rows = [
+            (field, *(str(values[field]) for values in presets.values()))
+            for field in presets[DEFAULT_PRESET]
+        ]
+        table(name, ("Setting", *presets), rows)
+
+
+def _sum_up(results: "Segmentations", output: Path) -> None:
+    for result in results:
+        warn(f"{result.name}: {note}" for note in result.record.notes)
+        warn(f"{result.name} is doubtful: {doubt}" for doubt in result.record.doubts)
+    warn(results.notes)
+    if len(results):
+        statuses = Counter(result.status for result in results)
+        statuses["failed"] = len(results.failures)
+        counts = ", ".join(f"{count} {status}" for status, count in statuses.items() if count)
+        say(f"{counted(statuses.total(), 'scan')}: {counts}. See {output / 'report.html'}")
+    error("\n".join(results.failures.values()))

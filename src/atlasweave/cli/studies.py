@@ -1,0 +1,128 @@
+"""The commands that score results."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+import atlasweave
+from atlasweave.cli import options as o
+from atlasweave.cli.printing import say, table, warn
+from atlasweave.pipeline.methods import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
+
+if TYPE_CHECKING:
+    from atlasweave.evaluation.comparison import Comparison
+    from atlasweave.evaluation.results import Evaluation
+
+
+def demo(
+    output: o.Output = Path("atlasweave-demo"),
+    overwrite: o.Overwrite = False,
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Build, segment and score a generated phantom cohort."""
+    scores = atlasweave.demo(
+        output, overwrite=overwrite, threads=threads, scheduler=scheduler, progress=not quiet
+    )
+    _show(scores, output, "overlay.png")
+
+
+def evaluate(
+    predicted: Annotated[Path, Argument(metavar="PREDICTED", help="A label map, or a folder.")],
+    truth: Annotated[
+        Path, Argument(metavar="TRUTH", help="The true labels, under the same names.")
+    ],
+    output: o.OptionalOutput = None,
+    images: Annotated[
+        Path | None, Option("--images", metavar="SCANS", help="Scans to draw the pictures on.")
+    ] = None,
+    names: Annotated[
+        Path | None,
+        Option("--names", metavar="FILE", help="A dataset.json or an ITK-SNAP label file."),
+    ] = None,
+    overwrite: o.Overwrite = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.UnusedSeed = 0,
+    scheduler: o.UnusedScheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Score label maps: Dice, surface distances and volumes."""
+    scores = atlasweave.evaluate(
+        predicted,
+        truth,
+        output,
+        images=images,
+        names=names,
+        overwrite=overwrite,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        threads=threads,
+        progress=not quiet,
+    )
+    _show(scores, output, "scores.html")
+
+
+def crossval(
+    dataset: o.Dataset,
+    output: o.OptionalOutput = None,
+    methods: Annotated[
+        list[str] | None,
+        Option(
+            "--method",
+            metavar="M[,PRESET][,FIELD=VALUE]",
+            help=f"{o.METHODS_HELP} May be repeated.",
+        ),
+    ] = None,
+    preset: o.Preset = DEFAULT_PRESET,
+    changes: o.Changes = None,
+    folds: Annotated[
+        int | None,
+        Option("--folds", metavar="K", help="0 is leave-one-out. Default: 5 with auto, else 0."),
+    ] = None,
+    only: Annotated[
+        list[str] | None,
+        Option("--only", metavar="NAME", help="Test this case only. May be repeated."),
+    ] = None,
+    overwrite: o.Overwrite = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.Seed = 0,
+    scheduler: o.Scheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Compare methods by cross-validation. With -o, it resumes."""
+    comparison = atlasweave.crossval(
+        dataset,
+        output,
+        methods=methods or DEFAULT_METHOD,
+        preset=preset,
+        options=parse_changes(changes or ()),
+        folds=folds,
+        only=only or (),
+        overwrite=overwrite,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        seed=seed,
+        threads=threads,
+        scheduler=scheduler,
+        progress=not quiet,
+    )
+    _show(comparison, output, "crossval.html")
+
+
+def _show(scores: "Evaluation | Comparison", output: Path | None, main_file: str) -> None:
+    for own in scores.tables():
+        table(own.title, own.header, own.rows)
+    warn(scores.notes)
+    if output:
+        say(f"See {output / main_file}")

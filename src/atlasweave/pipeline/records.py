@@ -1,0 +1,115 @@
+"""What is known of each labelled scan, and the table of them all."""
+
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.tables import write_csv
+from atlasweave.image.soft_labels import label_boxes
+from atlasweave.image.volumes import Scan, Structure
+from atlasweave.library.arrays import UNREADABLE
+
+RECORDS = "records"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    id: int
+    name: str
+    volume_ml: float
+    mean_intensity: float | None
+    """In the scan's own units; None for a structure that was not found."""
+    confidence: float | None
+    """The Dice to expect, where the method can tell."""
+
+
+@dataclass(frozen=True)
+class ScanRecord:
+    name: str
+    labels_file: str
+    """The label map's name in the output folder."""
+    method: str
+    atlases_used: tuple[str, ...]
+    doubts: tuple[str, ...]
+    """Reasons to distrust the result."""
+    notes: tuple[str, ...]
+    seconds: float
+    structures: tuple[Measurement, ...]
+    corrected: bool = False
+    """A person has changed the labels since, and the measurements are of their version."""
+
+
+def measure(
+    scan: Scan,
+    indices: np.ndarray,
+    structures: Mapping[int, Structure],
+    confidence: Mapping[int, float],
+    voxel_ml: float,
+) -> tuple[Measurement, ...]:
+    """Measure the structures, given by index, in labels that lie on the scan's grid."""
+    boxes = label_boxes(indices)
+    measurements = []
+    for index, structure in structures.items():
+        box = boxes.get(index, (slice(0),))
+        values = scan.voxels[box][indices[box] == index]
+        known = values[np.isfinite(values)]
+        mean = known.mean(dtype=np.float64) if known.size else None
+        figures = _figure(mean, 6), _figure(confidence.get(index), 3)
+        volume_ml = _figure(values.size * voxel_ml, 6) or 0.0
+        measurements.append(Measurement(structure.id, structure.name, volume_ml, *figures))
+    return tuple(sorted(measurements, key=lambda measurement: measurement.id))
+
+
+def record_name(name: str) -> str:
+    return f"{RECORDS}/{name}.json"
+
+
+def picture_name(name: str) -> str:
+    return f"{RECORDS}/{name}.jpg"
+
+
+def write_record(folder: Path, record: ScanRecord, picture: bytes) -> None:
+    (folder / RECORDS).mkdir(exist_ok=True)
+    text = json.dumps(asdict(record), indent=1)
+    (folder / record_name(record.name)).write_text(text, encoding="utf-8")
+    (folder / picture_name(record.name)).write_bytes(picture)
+
+
+def read_record(path: Path) -> ScanRecord:
+    fields = json.loads(path.read_text(encoding="utf-8"))
+    fields["structures"] = [Measurement(**own) for own in fields["structures"]]
+    fields |= {name: tuple(own) for name, own in fields.items() if isinstance(own, list)}
+    return ScanRecord(**fields)
+
+
+def read_records(folder: Path) -> list[ScanRecord]:
+    """The records of all label maps in an output folder, from this run and earlier ones."""
+    records = []
+    for path in (folder / RECORDS).glob("*.json"):
+        with suppress(*UNREADABLE):  # somebody else's file
+            records.append(read_record(path))
+    present = [record for record in records if (folder / record.labels_file).is_file()]
+    return sorted(present, key=lambda record: record.name)
+
+
+def write_cohort_table(path: Path, records: Sequence[ScanRecord]) -> None:
+    header = "scan", "id", "structure", "volume_ml", "mean_intensity", "confidence"
+    rows = [
+        (
+            record.name,
+            *asdict(own).values(),
+            "corrected" if record.corrected else record.method,
+            " ".join(record.doubts),
+        )
+        for record in records
+        for own in record.structures
+    ]
+    write_csv(path, (*header, "method", "doubts"), rows)
+
+
+def _figure(value: float | None, digits: int) -> float | None:
+    return float(f"{value:.{digits}g}") if value is not None and np.isfinite(value) else None

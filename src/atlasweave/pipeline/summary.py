@@ -1,0 +1,92 @@
+"""What a library holds, and how well it labels its own atlases."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import listed
+from atlasweave.library.library import Library
+from atlasweave.library.settings import Settings
+
+_FEWEST_FOR_OUTLIERS = 4
+_OUTLIER_DEVIATIONS = 3.5
+_OUTLIER_MARGIN = 0.1
+"""Where all atlases score alike, a few deviations are no disagreement to speak of."""
+
+
+@dataclass(frozen=True)
+class StructureInfo:
+    id: int
+    name: str
+    missing_from: tuple[str, ...]
+    """The atlases that lack it, and so abstain on it."""
+    expected_dice: float | None
+    """The mean Dice of atlases labelled from the others; None if none could be."""
+    dice_range: tuple[float, float] | None
+    outliers: Mapping[str, float]
+    """The Dice of each atlas that scores far below the rest."""
+
+
+@dataclass(frozen=True)
+class LibraryInfo:
+    """A description of a library. It can stand for the library's path in any call."""
+
+    path: Path
+    atlases: tuple[str, ...]
+    structures: tuple[StructureInfo, ...]
+    settings: Settings
+    notes: tuple[str, ...]
+    """Warnings, in the user's words."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+
+def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> LibraryInfo:
+    structures = []
+    for index, structure in library.labelled.items():
+        dice = {
+            name: scores[structure.id]
+            for name, scores in library.learned.atlas_dice.items()
+            if np.isfinite(scores.get(structure.id, np.nan))
+        }
+        values = list(dice.values())
+        structures.append(
+            StructureInfo(
+                structure.id,
+                structure.name,
+                tuple(atlas.name for atlas in library.atlases if index not in atlas.indices),
+                float(np.mean(values)) if dice else None,
+                (min(values), max(values)) if dice else None,
+                outliers(dice),
+            )
+        )
+    names = tuple(atlas.name for atlas in library.atlases)
+    notes += _disagreements(names, structures)
+    return LibraryInfo(path, names, tuple(structures), library.settings, notes)
+
+
+def outliers(dice: Mapping[str, float]) -> dict[str, float]:
+    """The scores far below the median, measured in robust standard deviations."""
+    if len(dice) < _FEWEST_FOR_OUTLIERS:
+        return {}
+    values = np.array(list(dice.values()))
+    deviation = 1.4826 * np.median(np.abs(values - np.median(values)))
+    floor = np.median(values) - max(_OUTLIER_DEVIATIONS * deviation, _OUTLIER_MARGIN)
+    return {name: value for name, value in dice.items() if value < floor}
+
+
+def _disagreements(atlases: tuple[str, ...], structures: list[StructureInfo]) -> tuple[str, ...]:
+    notes = []
+    for atlas in atlases:
+        odd = [
+            f"{s.name} (Dice {s.outliers[atlas]:.2f})" for s in structures if atlas in s.outliers
+        ]
+        if odd:
+            notes.append(
+                f"Atlas {atlas} disagrees with the others on {listed(odd)}. "
+                "Check its labels: they may be wrong, or its anatomy unusual."
+            )
+    return tuple(notes)
