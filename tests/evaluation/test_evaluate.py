@@ -4,9 +4,15 @@ import json
 import nibabel
 import numpy as np
 import pytest
+from formats.samples import save_series
 
 from atlasweave.evaluation.evaluate import evaluate
-from atlasweave.formats.scans import ReadOptions
+from atlasweave.formats.dicom_writing import write_rtstruct
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import ReadOptions, read_scan
+from atlasweave.formats.structures import write_itksnap_labels
+from atlasweave.formats.writing import write_labels
+from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError
 
 AFFINE = np.array([[1.0, 0, 0, 5], [0, 2, 0, -7], [0, 0, 5, 9], [0, 0, 0, 1]])
@@ -125,3 +131,19 @@ def test_refusals_name_the_cause_and_write_nothing(folders, tmp_path):
         with pytest.raises(InputError, match=cause):
             evaluate(*sides, output=tmp_path / "out")
     assert not list((tmp_path / "out").glob("scores*"))
+
+
+@pytest.mark.parametrize("with_images", [False, True])
+@pytest.mark.parametrize("ending", [".dcm", ".seg.nrrd"])
+def test_a_truth_that_names_its_structures_is_matched_by_name(tmp_path, ending, with_images):
+    voxels = bars((1, 2, 6), (2, 10, 12))
+    save_series(tmp_path / "ct/a", voxels.astype(np.int16) * 100, AFFINE)
+    like = read_scan(tmp_path / "ct/a")
+    truth = read_labels((voxels, AFFINE), on=like).labels
+    write = write_rtstruct if ending == ".dcm" else write_labels
+    write(tmp_path / f"t/a{ending}", truth, like, [Structure(1, "liver"), Structure(2, "spleen")])
+    save(tmp_path / "p/a.nii", bars((9, 2, 6), (4, 10, 12)))
+    write_itksnap_labels(tmp_path / "p/labels.txt", [Structure(9, "Liver"), Structure(4, "Spleen")])
+    images = tmp_path / "ct" if with_images else None
+    evaluation = evaluate(tmp_path / "p", tmp_path / "t", images=images)
+    assert [(s.id, s.dice.mean) for s in evaluation.summaries] == [(4, 1), (9, 1)]

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -69,7 +69,8 @@ def crossval(
     if unknown := sorted(set(only) - set(subjects)):
         raise InputError(f"{dataset}: it has no {listed(unknown)}. It has {listed([*subjects])}.")
 
-    with publishing(output, COMPARISON, overwrite=overwrite) as draft, _workplace(output) as work:
+    results = publishing(output, COMPARISON, overwrite=overwrite) if output else nullcontext()
+    with results as draft, _workplace(output) as work:
         atlases, structures = store_cases(cases, work, options)
         people = same_person(atlases, subjects)
         held_out = split(people, folds, seed=seed)

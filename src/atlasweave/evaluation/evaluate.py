@@ -1,5 +1,6 @@
 """Scores of predicted labels against the truth, from files, folders or memory."""
 
+from contextlib import nullcontext
 from functools import partial
 from math import isclose
 from pathlib import Path
@@ -9,11 +10,12 @@ from atlasweave.evaluation.overlay import overlay_jpeg
 from atlasweave.evaluation.pairing import Pair, find_pairs, find_structures
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
+from atlasweave.formats.files import entries, is_dicom
 from atlasweave.formats.labels import LoadedLabels, read_labels
 from atlasweave.formats.placement import place_labels
-from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
+from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
 from atlasweave.formats.structures import structures_for
-from atlasweave.image.volumes import LabelMap, Structure
+from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 
@@ -35,7 +37,7 @@ def evaluate(
     """
     pairs, notes = find_pairs(predicted, truth, images, options)
     known = find_structures(pairs, names)
-    with publishing(output, EVALUATION, overwrite=overwrite) as draft:
+    with publishing(output, EVALUATION, overwrite=overwrite) if output else nullcontext() as draft:
         scored = tracked_map("Scoring", partial(_scored, known, options, bool(draft)), pairs)
         scans = tuple(scan for scan, _, _ in scored)
         ids = sorted({score.id for scan in scans for score in scan.scores})
@@ -56,14 +58,24 @@ def _scored(
 ) -> tuple[ScanScores, tuple[str, ...], bytes]:
     """One pair's scores, notes and picture."""
     image = None if pair.image is None else read_scan(pair.image, options)
-    sides = [read_labels(s, options, on=image, known=known) for s in (pair.predicted, pair.truth)]
-    predicted, truth, notes = _on_one_grid(sides[0], sides[1], options)
+    guess = read_labels(pair.predicted, options, on=image, known=known)
+    frame = image
+    if not image and _is_dicom(pair.truth):  # contours have no grid of their own
+        frame = LoadedScan(Scan(guess.labels.voxels, guess.labels.grid), name=guess.name)
+    answer = read_labels(pair.truth, options, on=frame, known=known)
+    predicted, truth, notes = _on_one_grid(guess, answer, options)
     scan = image.scan if image else None
     return (
         ScanScores(pair.name, score_labels(predicted, truth)),
-        tuple(dict.fromkeys(sides[0].notes + sides[1].notes + notes)),
+        tuple(dict.fromkeys(guess.notes + answer.notes + notes)),
         overlay_jpeg(scan, predicted, known, truth=truth) if drawn else b"",
     )
+
+
+def _is_dicom(source: Source) -> bool:
+    if not isinstance(source, Path):
+        return False
+    return any(map(is_dicom, entries(source) if source.is_dir() else [source]))
 
 
 def _on_one_grid(

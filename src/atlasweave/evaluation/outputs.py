@@ -23,13 +23,8 @@ _HEADER = "scan", "structure", *(field.name for field in fields(Score))
 
 
 @contextmanager
-def publishing(
-    folder: Path | None, names: Sequence[str], *, overwrite: bool
-) -> Iterator[Path | None]:
-    """Yield a stand-in for the folder, if there is one. Others' files are refused at once."""
-    if folder is None:
-        yield None
-        return
+def publishing(folder: Path, names: Sequence[str], *, overwrite: bool) -> Iterator[Path]:
+    """Yield a stand-in for the folder. Others' files of these names are refused at once."""
     with output_folder(folder):
         receipt = Receipt.of(folder, "/".join(names))
         if not overwrite:

@@ -16,11 +16,11 @@ Modality = Literal["ct", "mr"]
 Phantom = tuple[Scan, LabelMap]
 
 STRUCTURES = (
-    Structure(1, "large organ", (230, 159, 0)),
-    Structure(2, "left twin", (86, 180, 233)),
-    Structure(3, "right twin", (0, 158, 115)),
-    Structure(5, "small nodule", (240, 228, 66)),
-    Structure(8, "thin vessel", (213, 94, 140)),
+    Structure(1, "large organ"),
+    Structure(2, "left twin"),
+    Structure(3, "right twin"),
+    Structure(5, "small nodule"),
+    Structure(8, "thin vessel"),
 )
 
 # Anatomy is laid out in RAS, in units of half the field of view.
