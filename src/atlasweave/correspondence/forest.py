@@ -1,0 +1,308 @@
+"""One random forest on box features, which learns classes or coordinates from a single image."""
+
+from dataclasses import dataclass, fields
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from atlasweave.correspondence.features import BoxMeans, draw_features
+from atlasweave.correspondence.growing import FEATURE, LEFT, THRESHOLD, Examples, Limits, grow_tree
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.threads import chunks, thread_map
+
+_VIEWS = 1021
+_BATCH = 512
+_LEVELS_PER_SWEEP = 4
+_POINTS_PER_TASK = 2**15
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForestSettings:
+    """How trees are grown. Lengths are in the unit of the image's spacing."""
+
+    trees: int = 8
+    depth: int = 32
+    leaf_size: int = 4
+    """The fewest examples in a leaf."""
+    candidates: int = 30
+    """Features tried at each node."""
+    thresholds: int = 15
+    examples: int | None = 30_000
+    """Voxels drawn for each tree. None takes every voxel."""
+    scored: int | None = 128
+    """Examples on which a node compares its candidates. None takes them all."""
+    features: int = 2048
+    """The size of the random pool that candidates come from."""
+    reach_mm: float = 150.0
+    """The longest offset."""
+    boxes_mm: tuple[float | tuple[float, float, float], ...] = (15.0, 30.0, 50.0)
+    """The sides of the boxes, besides the single voxel."""
+    distortion: float = 0.0
+    """Each example sees the image stretched, turned, cut off and noised by about this share."""
+
+    def __post_init__(self) -> None:
+        for name in (field.name for field in fields(self) if field.name != "boxes_mm"):
+            value, least = getattr(self, name), 0 if name in ("distortion", "reach_mm") else 1
+            if value is not None and not least <= value < np.inf:
+                raise InputError(f"A forest's {name} must be at least {least}, not {value}.")
+        if self.thresholds > 255 or self.distortion > 1:
+            raise InputError("A forest takes up to 255 thresholds, and a distortion of up to 1.")
+
+    def box_means(self, voxels: np.ndarray, spacing_mm: ArrayLike = 1.0) -> BoxMeans:
+        """Prepare a byte image, once, for any forests that were grown with these settings."""
+        return BoxMeans.of(
+            voxels, boxes_mm=self.box_sides_mm, spacing_mm=spacing_mm, reach_mm=self.reach_mm
+        )
+
+    @property
+    def box_sides_mm(self) -> np.ndarray:
+        return np.array([np.broadcast_to(side, 3) for side in self.boxes_mm])
+
+
+@dataclass(frozen=True, eq=False)
+class Forest:
+    """Plain arrays: `Forest(**vars(forest))` is the same forest."""
+
+    features: np.ndarray
+    nodes: np.ndarray
+    roots: np.ndarray
+    starts: np.ndarray
+    """Node `n` owns the entries from `starts[n]` to `starts[n + 1]`. Only leaves own any."""
+    classes: np.ndarray
+    """Each entry's class."""
+    values: np.ndarray
+    """Each entry's posterior probability or, for regression, its mean position in mm."""
+
+    def leaves(
+        self, image: BoxMeans, points: np.ndarray, *, pose: np.ndarray | None = None
+    ) -> np.ndarray:
+        """The leaf that each of (n, 3) voxel indices reaches in each tree, shaped (trees, n).
+
+        `pose` is a 3x3 matrix that takes directions in the training image to those in this one.
+        """
+        return self._leaves(image, self._steps(image, pose), points)
+
+    def vote(
+        self, image: BoxMeans, groups: np.ndarray, *, keep: int = 1, pose: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Average the posteriors over trees and over each group of voxel indices, (n, size, 3).
+
+        Returns the `keep` likeliest classes of each group and their probabilities, best first.
+        """
+        steps, size = self._steps(image, pose), groups.shape[1]
+        classes = np.zeros((len(groups), keep), np.int32)
+        shares = np.zeros((len(groups), keep), np.float32)
+        class_count = int(self.classes.max()) + 1
+
+        def tally(part: slice) -> None:
+            leaves = self._leaves(image, steps, groups[part].reshape(-1, 3))
+            posteriors = self.starts, self.classes, self.values
+            _tally(leaves, size, *posteriors, class_count, classes[part], shares[part])
+
+        thread_map(tally, chunks(len(groups), max(_POINTS_PER_TASK // size, 1)))
+        return classes, shares
+
+    def regress(self, image: BoxMeans, points: np.ndarray) -> np.ndarray:
+        """The position in the training image, in mm from its first voxel, of each voxel index."""
+        steps, positions = self._steps(image, None), np.empty(points.shape, np.float32)
+
+        def average(part: slice) -> None:
+            entries = self.starts[self._leaves(image, steps, points[part])]
+            positions[part] = self.values.take(entries, axis=0).mean(axis=0)
+
+        thread_map(average, chunks(len(points), _POINTS_PER_TASK))
+        return positions
+
+    def _steps(self, image: BoxMeans, pose: np.ndarray | None) -> np.ndarray:
+        if self.features[..., 0].max() >= len(image.means):
+            raise InputError("The image was prepared with other settings than the forest's.")
+        return image.steps(self.features, np.eye(3) if pose is None else pose)
+
+    def _leaves(self, image: BoxMeans, steps: np.ndarray, points: np.ndarray) -> np.ndarray:
+        return _descend(image.means.ravel(), image.addresses(points), steps, self.nodes, self.roots)
+
+
+def train_forest(
+    voxels: np.ndarray,
+    classes: np.ndarray | None,
+    settings: ForestSettings,
+    *,
+    spacing_mm: ArrayLike = 1.0,
+    importance: np.ndarray | None = None,
+    seed: int = 0,
+) -> Forest:
+    """Encode one image as a forest (Kanavati et al., section 2.2).
+
+    Parameters
+    ----------
+    voxels : (I, J, K) uint8 array
+    classes : (I, J, K) integer array, or None
+        Supervoxel indices or labels, from 0. Splits then maximise information gain. With None
+        the forest regresses each voxel's position, and splits minimise the squared error.
+    settings : ForestSettings
+    spacing_mm : float or (3,) array
+    importance : (I, J, K) array, optional
+        How likely each voxel is to be drawn as an example. By default, all are alike.
+    seed : int
+
+    Examples
+    --------
+    >>> image = np.zeros((8, 8, 8), np.uint8)
+    >>> image[4:] = 200
+    >>> settings = ForestSettings(reach_mm=4, boxes_mm=(3,), examples=None)
+    >>> forest = train_forest(image, image // 200, settings)
+    >>> forest.vote(settings.box_means(image), np.array([[[6, 2, 2]]]))[0].tolist()
+    [[1]]
+    """
+    image = BoxMeans.of(voxels, boxes_mm=settings.box_sides_mm, spacing_mm=spacing_mm)
+    if any(given is not None and given.shape != voxels.shape for given in (classes, importance)):
+        raise InputError("A forest's classes and importance must have the shape of its image.")
+    if classes is not None and (classes.dtype.kind not in "biu" or classes.min() < 0):
+        raise InputError("A forest's classes must be integers from 0.")
+    pool_rng, *tree_rngs = np.random.default_rng(seed).spawn(settings.trees + 1)
+    features = draw_features(settings.features, len(settings.boxes_mm), settings.reach_mm, pool_rng)
+    mass = None if importance is None else np.cumsum(importance, dtype=float)
+
+    def grow(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        drawn = rng.permutation(_draw_voxels(voxels.size, settings.examples, mass, rng))
+        own = np.zeros(len(drawn), np.int32) if classes is None else classes.ravel()[drawn]
+        order = np.argsort(own, kind="stable")
+        points = np.column_stack(np.unravel_index(drawn[order], voxels.shape)).astype(np.int32)
+        scored = min(settings.scored or len(drawn), len(drawn))
+        examples = Examples(
+            image.means,
+            features,
+            _draw_views(image, settings.distortion, rng),
+            rng.normal(0, 40 * settings.distortion, scored + 4096).astype(np.float32),
+            points,
+            own[order].astype(np.int32),
+            points[: len(points) if classes is None else 0] * image.spacing_mm,
+        )
+        limits = Limits(
+            settings.depth, settings.leaf_size, settings.candidates, settings.thresholds, scored
+        )
+        nodes, leaves = grow_tree(examples, limits, int(rng.integers(2**62)))
+        return nodes, *_summarise_leaves(examples, leaves, len(nodes))
+
+    nodes, counts, entry_classes, values = zip(*thread_map(grow, tree_rngs), strict=True)
+    roots = np.cumsum([0, *map(len, nodes[:-1])])
+    for tree, root in zip(nodes, roots, strict=True):
+        tree[:, LEFT] += root
+    return Forest(
+        features,
+        np.concatenate(nodes),
+        roots,
+        np.cumsum(np.concatenate([[0], *counts])).astype(np.uint32),
+        np.concatenate(entry_classes).astype(np.uint32),
+        np.concatenate(values).astype(np.float32),
+    )
+
+
+def _draw_voxels(
+    size: int, count: int | None, mass: np.ndarray | None, rng: np.random.Generator
+) -> np.ndarray:
+    if count is None:
+        return np.arange(size)
+    strata = (np.arange(count) + rng.random(count)) / count
+    drawn = strata * size if mass is None else np.searchsorted(mass, strata * mass[-1])
+    return drawn.astype(int).clip(max=size - 1)
+
+
+def _draw_views(image: BoxMeans, distortion: float, rng: np.random.Generator) -> np.ndarray:
+    """Other patients are larger, lie otherwise, and are scanned over another range."""
+    count = _VIEWS if distortion else 1
+    poses = np.eye(3) * rng.lognormal(0, distortion / 2, (count, 1, 1))
+    poses += rng.normal(0, distortion * 0.7, (count, 3, 3))
+    cuts = rng.uniform(0, 0.5, (2, count, 3)) * (rng.random((2, count, 3)) < distortion)
+    last = image.shape - 1
+    return np.column_stack(
+        [
+            (poses / image.spacing_mm[:, None]).reshape(count, 9),
+            cuts[0] * last,
+            (1 - cuts[1]) * last,
+            rng.lognormal(0, 1.5 * distortion, count).clip(0.2, 4),
+        ]
+    ).astype(np.float32)
+
+
+def _summarise_leaves(
+    examples: Examples, leaves: np.ndarray, node_count: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The number of entries of each node, and every entry's class and value."""
+    span, sizes = int(examples.classes[-1]) + 1, np.bincount(leaves)
+    pairs, counts = np.unique(leaves.astype(np.int64) * span + examples.classes, return_counts=True)
+    owners, classes = np.divmod(pairs, span)
+    values = counts / sizes[owners]
+    if len(examples.coordinates):
+        sums = np.column_stack([np.bincount(leaves, axis) for axis in examples.coordinates.T])
+        values = sums[owners] / counts[:, None]
+    return np.bincount(owners, minlength=node_count), classes, values
+
+
+@kernel
+def _descend(
+    means: np.ndarray, points: np.ndarray, steps: np.ndarray, nodes: np.ndarray, roots: np.ndarray
+) -> np.ndarray:
+    leaves = np.empty((len(roots), len(points)), np.uint32)
+    active, reached = np.empty(_BATCH, np.uint32), np.empty(_BATCH, np.uint32)
+    addresses = np.empty((2, _BATCH), np.uint64)
+    # A batch goes down one level at a time, in short loops without branches, so that many
+    # look-ups are under way at once.
+    for tree in range(len(roots)):
+        for first in range(0, len(points), _BATCH):
+            count = min(_BATCH, len(points) - first)
+            for n in range(count):
+                active[n], reached[n] = first + n, roots[tree]
+            while count:
+                for _ in range(_LEVELS_PER_SWEEP):
+                    for n in range(count):
+                        feature, at = np.uint32(nodes[reached[n], FEATURE]), points[active[n]]
+                        addresses[0, n] = at + steps[feature, 0]
+                        addresses[1, n] = at + steps[feature, 1]
+                    for n in range(count):
+                        node = reached[n]
+                        response = np.int32(means[addresses[0, n]]) - means[addresses[1, n]]
+                        reached[n] = nodes[node, LEFT] + (response >= nodes[node, THRESHOLD])
+                for n in range(count):
+                    leaves[tree, active[n]] = reached[n]
+                    addresses[0, n] = nodes[reached[n], LEFT] != reached[n]
+                kept = np.uint64(0)
+                for n in range(count):
+                    active[kept], reached[kept] = active[n], reached[n]
+                    kept += addresses[0, n]
+                count = int(np.int64(kept))
+    return leaves
+
+
+@kernel
+def _tally(
+    leaves: np.ndarray,
+    size: int,
+    starts: np.ndarray,
+    classes: np.ndarray,
+    posteriors: np.ndarray,
+    class_count: int,
+    winners: np.ndarray,
+    shares: np.ndarray,
+) -> None:
+    totals, seen = np.zeros(class_count, np.float32), np.empty(class_count + 1, np.uint32)
+    last = winners.shape[1] - 1
+    for group in range(len(winners)):
+        count = np.uint64(0)
+        for tree in range(len(leaves)):
+            for point in range(group * size, (group + 1) * size):
+                leaf = leaves[tree, np.uint64(point)]
+                for entry in range(starts[leaf], starts[leaf + np.uint32(1)]):
+                    own = seen[count] = classes[entry]
+                    count += np.uint64(totals[own] == 0)
+                    totals[own] += posteriors[entry]
+        for n in range(count):
+            share, totals[seen[n]] = totals[seen[n]] / np.float32(size * len(leaves)), 0
+            if share > shares[group, last]:
+                rank = last
+                while rank and share > shares[group, rank - 1]:
+                    shares[group, rank] = shares[group, rank - 1]
+                    winners[group, rank] = winners[group, rank - 1]
+                    rank -= 1
+                shares[group, rank], winners[group, rank] = share, seen[n]
