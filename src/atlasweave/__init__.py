@@ -13,6 +13,7 @@ __version__ = "0.1.0"
 # Imported on first use, so that the command line starts at once.
 _HOMES = {
     "api.libraries": ("add", "build", "check", "info", "remove"),
+    "api.matching": ("match",),
     "api.segmenting": ("segment",),
     "api.results": ("Segmentation", "Segmentations", "SomeScansFailed"),
     "api.studies": ("crossval", "demo", "evaluate"),
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from atlasweave.api.libraries import check as check
     from atlasweave.api.libraries import info as info
     from atlasweave.api.libraries import remove as remove
+    from atlasweave.api.matching import match as match
     from atlasweave.api.results import Segmentation as Segmentation
     from atlasweave.api.results import Segmentations as Segmentations
     from atlasweave.api.results import SomeScansFailed as SomeScansFailed

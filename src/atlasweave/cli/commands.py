@@ -40,6 +40,7 @@ for _command in (
     libraries.remove,
     libraries.info,
     segmenting.segment,
+    segmenting.match,
     studies.evaluate,
     studies.crossval,
     segmenting.methods,

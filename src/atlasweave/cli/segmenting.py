@@ -1,4 +1,4 @@
-"""The commands that label scans, and that list the methods."""
+"""The commands that label and match scans, and that list the methods."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -93,12 +93,59 @@ def segment(
     raise Exit(1 if results.failures else 0)
 
 
+def match(
+    source: Annotated[Path, Argument(metavar="SOURCE", help="The scan that moves.")],
+    target: Annotated[Path, Argument(metavar="TARGET", help="The scan that stays.")],
+    output: o.Output,
+    labels: Annotated[
+        Path | None,
+        Option("--labels", metavar="FILE", help="The source's labels, to carry across."),
+    ] = None,
+    landmarks: Annotated[
+        Path | None,
+        Option("--landmarks", metavar="FILE", help="Points in the source, to carry across."),
+    ] = None,
+    preset: o.Preset = DEFAULT_PRESET,
+    changes: o.Changes = None,
+    overwrite: o.Overwrite = False,
+    channel: o.Channel = None,
+    series: o.Series = None,
+    same_grid: o.SameGrid = False,
+    threads: o.Threads = None,
+    seed: o.Seed = 0,
+    scheduler: o.UnusedScheduler = None,
+    quiet: o.Quiet = False,
+) -> None:
+    """Find correspondences between two unlabelled scans."""
+    found = atlasweave.match(
+        source,
+        target,
+        output,
+        labels=labels,
+        landmarks=landmarks,
+        preset=preset,
+        options=parse_changes(changes or ()),
+        overwrite=overwrite,
+        channel=channel,
+        series=series,
+        same_grid=same_grid,
+        seed=seed,
+        threads=threads,
+        progress=not quiet,
+    )
+    warn((*found.notes, *found.doubts))
+    say(f"Agreement {found.agreement:.2f}. See {output / 'matches.png'}")
+
+
 def methods(
-    names: Annotated[list[str] | None, Argument(metavar="M", help=o.METHODS_HELP)] = None,
+    names: Annotated[list[str] | None, Argument(metavar="M", help="Methods, or match.")] = None,
 ) -> None:
     """List the methods' settings and presets."""
-    for name in names or METHOD_NAMES:
-        presets = {preset: asdict(options) for preset, options in presets_of(name).items()}
+    from atlasweave.pipeline.match import PRESETS as MATCH_PRESETS
+
+    for name in names or (*METHOD_NAMES, "match"):
+        known = MATCH_PRESETS if name == "match" else presets_of(name)
+        presets = {preset: asdict(options) for preset, options in known.items()}
         rows = [
             (field, *(str(values[field]) for values in presets.values()))
             for field in presets[DEFAULT_PRESET]

@@ -16,6 +16,7 @@ from atlasweave import __version__
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.structures import write_itksnap_labels
 from atlasweave.image.volumes import Structure
+from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.pipeline.delivery import Delivery, Outcome
 from atlasweave.pipeline.execution import cluster_threads, spread, spread_here
@@ -34,7 +35,6 @@ TABLE = "volumes.csv"
 LABEL_NAMES = "labels.txt"
 
 _VOXELS_IN_HAND = 2**25
-"""How many voxels of scans like the atlases one machine works on at a time, to bound memory."""
 
 
 def segment_cohort(
@@ -63,11 +63,15 @@ def over_scans(
     recover: Callable[[Request, Exception], Result],
 ) -> list[Result]:
     """Spread work over scans or, if they are too few for the cluster, let methods spread theirs."""
-    largest = max(math.prod(atlas.upright.grid.shape) for atlas in library.atlases)
-    at_once = max(_VOXELS_IN_HAND // largest, 2)
+    at_once = scans_at_once(library.atlases)
     is_few = len(requests) < cluster_threads() and len(requests) <= 2
     run = spread_here if is_few else spread
     return run("Segmenting", function, requests, at_once=at_once, recover=recover)
+
+
+def scans_at_once(atlases: Sequence[Atlas]) -> int:
+    """How many scans like these one machine should work on at a time."""
+    return max(_VOXELS_IN_HAND // max(math.prod(own.upright.grid.shape) for own in atlases), 2)
 
 
 def failed(request: Request, error: Exception) -> Outcome:

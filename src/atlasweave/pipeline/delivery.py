@@ -1,11 +1,11 @@
 """One scan's files in an output folder: written, skipped as up to date, or kept as corrected."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Literal
 
-from atlasweave import __version__
 from atlasweave.formats.files import Refusal, folded
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions
@@ -16,7 +16,7 @@ from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
 from atlasweave.library.settings import digest
 from atlasweave.pipeline.methods import Method
-from atlasweave.pipeline.receipts import Receipt, file_hash
+from atlasweave.pipeline.receipts import Receipt
 from atlasweave.pipeline.records import (
     ScanRecord,
     measure,
@@ -26,7 +26,6 @@ from atlasweave.pipeline.records import (
     write_record,
 )
 from atlasweave.pipeline.segment import LABELS_ENDING, Inputs, Request, label_scan, read_inputs
-from atlasweave.runtime.atomic import files_under
 from atlasweave.runtime.errors import InputError
 
 EXTRA_FORMATS = {"nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".dcm", "rtstruct": ".dcm"}
@@ -61,7 +60,7 @@ class Delivery:
         facts = {
             "source": digest(request.source.resolve()) if isinstance(request.source, Path) else "",
             "scan": inputs.fingerprint,
-            "recipe": digest(self._recipe(), inputs.help_fingerprint),
+            "recipe": digest(self._recipe, inputs.help_fingerprint),
         }
         current = []
         if not self.overwrite:
@@ -88,12 +87,9 @@ class Delivery:
             picture_name(name),
         ]
 
-    def _recipe(self) -> object:
-        """All that a result depends on besides its scan, with the files that options name."""
-        paths = [own for own in asdict(self.method.options).values() if isinstance(own, Path)]
-        files = [file for path in paths for file in (files_under(path) or [path])]
-        contents = [(file.name, file_hash(file)) for file in files]
-        return __version__, self.library.fingerprint, self.method, contents
+    @cached_property
+    def _recipe(self) -> str:
+        return digest(self.library.fingerprint, self.method.fingerprint)
 
     def _write(
         self, receipt: Receipt, inputs: Inputs, facts: dict[str, str], keep: list[str]

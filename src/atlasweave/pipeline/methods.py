@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 from importlib import import_module
 from numbers import Integral, Real
 from os import PathLike
@@ -10,6 +10,8 @@ from pathlib import Path
 from types import ModuleType, NoneType
 from typing import TYPE_CHECKING, Any, Literal, get_args, get_origin, get_type_hints
 
+from atlasweave import __version__
+from atlasweave.runtime.atomic import files_under
 from atlasweave.runtime.errors import InputError
 
 if TYPE_CHECKING:
@@ -44,6 +46,16 @@ class Method:
     def learns(self) -> bool:
         """Whether it uses what `build` prepares and learns."""
         return self.name == DEFAULT_METHOD
+
+    @property
+    def fingerprint(self) -> str:
+        """A name for the release, the method, its options and the files that those name."""
+        from atlasweave.library.settings import digest
+        from atlasweave.pipeline.receipts import file_hash
+
+        paths = [own for own in asdict(self.options).values() if isinstance(own, Path)]
+        files = [file for path in paths for file in (files_under(path) or [path])]
+        return digest(__version__, self, [(file.name, file_hash(file)) for file in files])
 
 
 def choose_method(

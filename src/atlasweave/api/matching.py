@@ -1,0 +1,51 @@
+"""Correspondences between two scans."""
+
+from collections.abc import Mapping
+
+from atlasweave.api.common import PathLike, Progress, as_source, checked_seed, working
+from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.pipeline import match as matching
+from atlasweave.pipeline.methods import DEFAULT_PRESET, choose_options
+
+
+def match(
+    source: Source,
+    target: Source,
+    output: PathLike | None = None,
+    *,
+    labels: Source | None = None,
+    landmarks: PathLike | None = None,
+    preset: str = DEFAULT_PRESET,
+    options: Mapping[str, object] | None = None,
+    overwrite: bool = False,
+    channel: int | None = None,
+    series: str | None = None,
+    same_grid: bool = False,
+    seed: int = 0,
+    threads: int | None = None,
+    progress: Progress = False,
+) -> matching.Match:
+    """Match two unlabelled scans. The result maps target points to source points, as ITK does.
+
+    Parameters
+    ----------
+    output
+        A folder for the transforms, the warped source, the matches and a picture.
+    labels, landmarks
+        The source's, to carry across. Labels also bound the region that is aligned.
+    preset, options
+        Named settings, and changes to single fields of those.
+    """
+    chosen = choose_options("match", matching.PRESETS, preset, options or {})
+    with working(threads, None, progress):
+        return matching.match(
+            as_source(source),
+            as_source(target),
+            as_source(output),
+            labels=as_source(labels),
+            landmarks=as_source(landmarks),
+            options=chosen,
+            read=ReadOptions(channel, series, same_grid),
+            seed=checked_seed(seed),
+            overwrite=overwrite,
+        )

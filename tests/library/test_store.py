@@ -1,0 +1,167 @@
+import json
+import pickle
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import atlasweave
+from atlasweave import InputError
+from atlasweave.image.grid import Grid
+from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.library.arrays import fingerprint, load_arrays, save_arrays
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.store import open_library, reading, store_atlas
+
+
+@pytest.fixture
+def atlas(tmp_path):
+    grid = Grid.regular((4, 5, 6), (1, 2, 3))
+    voxels = np.random.default_rng(0).random(grid.shape, np.float32)
+    labels = np.array([0, 17, 614454277], np.uint32)[(voxels * 3).astype(int)]
+    folder = store_atlas(tmp_path, Scan(voxels, grid), LabelMap(labels, grid))
+    return Atlas("one", folder, (614454277, 5, 17))
+
+
+def cut(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) * 2 // 5] ^= 0xFF
+    path.write_bytes(data)
+
+
+def delete(path):
+    path.unlink()
+
+
+def test_an_atlas_gives_back_its_voxels_and_the_librarys_indices(atlas):
+    voxels = atlas.scan().voxels
+    assert voxels.shape == (6, 5, 4)
+    assert np.array_equal(atlas.labels().voxels, np.array([0, 3, 1])[(voxels * 3).astype(int)])
+    assert atlas.ids == (17, 614454277) and atlas.indices == (3, 1)
+
+
+def test_arrays_of_any_kind_come_back_equal_and_writable(tmp_path):
+    arrays = {
+        "empty": np.zeros((0, 3)),
+        "scalar": np.float32(2),
+        "mapped": np.arange(2**18, dtype=np.int64).reshape(2, -1).T,
+        "flags": np.array([True, False]),
+    }
+    save_arrays(tmp_path / "arrays", arrays)
+    for name, array in load_arrays(tmp_path / "arrays").items():
+        assert array.dtype == arrays[name].dtype and np.array_equal(array, arrays[name])
+        assert array.flags.writeable and array.flags.c_contiguous
+
+
+def test_a_fingerprint_depends_on_values_and_shape_but_not_on_memory_order():
+    array = np.arange(24).reshape(2, 3, 4)
+    assert fingerprint(array) == fingerprint(np.asfortranarray(array))
+    assert len({fingerprint(a) for a in (array, array + 1, array.reshape(2, 4, 3))}) == 3
+
+
+def test_derived_arrays_are_computed_once_across_threads_and_processes(atlas):
+    calls = []
+
+    def ask(own):
+        return own.derived("sum", 1, lambda: calls.append(1) or {"x": np.arange(3)})["x"].tolist()
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(ask, [atlas] * 8)) == [[0, 1, 2]] * 8
+    assert ask(pickle.loads(pickle.dumps(atlas))) == [0, 1, 2]
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("damage", [cut, flip, delete])
+def test_damaged_derived_arrays_are_computed_again(atlas, damage):
+    atlas.derived("ramp", 1, lambda: {"x": np.arange(999)})
+    damage(next(atlas.folder.rglob("x.npy")))
+    reopened = Atlas(atlas.name, atlas.folder, atlas.structure_ids)
+    assert np.array_equal(
+        reopened.derived("ramp", 1, lambda: {"x": np.arange(999)})["x"], range(999)
+    )
+
+
+def test_derived_arrays_stay_in_memory_where_they_cannot_be_written(atlas):
+    (atlas.folder / "derived").touch()
+    assert atlas.derived("x", 1, lambda: {"x": np.ones(2)})["x"].sum() == 2
+    assert atlas.derived("x", 1, lambda: pytest.fail("computed twice"))["x"].sum() == 2
+
+
+def test_a_library_holds_only_plain_arrays_and_json(phantom_library):
+    files = [path for path in phantom_library.rglob("[!.]*") if path.is_file()]
+    assert {path.suffix for path in files} == {".json", ".npy", ".npz"}
+    for path in files:
+        if path.suffix == ".npy":
+            assert not np.load(path, allow_pickle=False).dtype.hasobject
+
+
+@pytest.mark.parametrize("damage", [cut, flip, delete])
+@pytest.mark.parametrize("part", ["atlases/*/original.npz", "atlases/*/atlas.json", "learned/*/*"])
+def test_damage_is_named_and_building_again_mends_it(quick_library, phantom_dataset, part, damage):
+    before = open_library(quick_library).fingerprint
+    damage(next(quick_library.glob(part)))
+    with pytest.raises(InputError, match="library is damaged") as caught:
+        atlasweave.info(quick_library)
+    assert str(quick_library) in str(caught.value)
+    atlasweave.build(phantom_dataset, quick_library)
+    assert open_library(quick_library).fingerprint == before
+    assert len(atlasweave.info(quick_library).atlases) == 4
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"format_version": 1}', '{"format_version": "1"}'])
+def test_a_garbled_manifest_is_damage(quick_library, text):
+    (quick_library / "library.json").write_text(text)
+    with pytest.raises(InputError, match=r"library\.json: the library is damaged"):
+        atlasweave.info(quick_library)
+
+
+def test_a_manifest_cannot_lead_outside_its_library(quick_library):
+    path = quick_library / "library.json"
+    manifest = json.loads(path.read_text())
+    manifest["atlases"][0]["fingerprint"] = "../atlases/" + manifest["atlases"][0]["fingerprint"]
+    path.write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="damaged"):
+        open_library(quick_library)
+
+
+def test_a_damaged_atlas_can_be_removed(quick_library):
+    shutil.rmtree(open_library(quick_library).atlases[1].folder)
+    assert "phantom01" not in atlasweave.remove(quick_library, "phantom01").atlases
+
+
+def test_a_newer_library_is_neither_read_nor_replaced(quick_library, phantom_dataset):
+    (quick_library / "library.json").write_text('{"format_version": 2}')
+    for verb in (
+        lambda: atlasweave.info(quick_library),
+        lambda: atlasweave.remove(quick_library, "phantom00"),
+        lambda: atlasweave.build(phantom_dataset, quick_library, overwrite=True),
+    ):
+        with pytest.raises(InputError, match="newer release"):
+            verb()
+
+
+def test_a_library_can_be_moved(quick_library, tmp_path):
+    before = open_library(quick_library).fingerprint
+    assert open_library(quick_library.rename(tmp_path / "elsewhere")).fingerprint == before
+
+
+def test_a_reader_keeps_its_atlases_until_it_is_done(quick_library):
+    with reading(quick_library) as library:
+        atlasweave.remove(quick_library, "phantom00")
+        assert library.atlases[0].labels().voxels.any()
+    atlasweave.remove(quick_library, "phantom01")
+    assert len(list((quick_library / "atlases").iterdir())) == 2
+
+
+def test_two_writers_both_get_their_change(quick_library, phantom_dataset, phantom_scans):
+    def add(scan):
+        atlasweave.add(quick_library, scan, phantom_dataset / "labelsTs" / scan.name)
+
+    with ThreadPoolExecutor(3) as pool:
+        list(pool.map(add, phantom_scans))
+    assert len(atlasweave.info(quick_library).atlases) == 7
