@@ -64,7 +64,7 @@ class Comparison:
 
     def _test_table(self, method: str, baseline: str) -> Table:
         return Table(
-            f"{method} less {baseline} (Wilcoxon signed-rank test)",
+            f"{method} minus {baseline} (Wilcoxon signed-rank test)",
             ("Structure", "Pairs", "Dice difference", "p", "p (Holm)"),
             [
                 (

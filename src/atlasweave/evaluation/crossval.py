@@ -16,6 +16,7 @@ from atlasweave.evaluation.trial import Fold, Trial
 from atlasweave.formats.files import listed
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
 from atlasweave.pipeline.build import checked_dataset, store_cases
+from atlasweave.pipeline.cohort import scans_at_once
 from atlasweave.pipeline.execution import cluster_threads, spread
 from atlasweave.pipeline.methods import DEFAULT_PRESET, Method, choose_method
 from atlasweave.pipeline.receipts import output_folder
@@ -139,9 +140,9 @@ def _finish(trials: Sequence[Trial]) -> dict[Path, tuple[ScanScores, bytes]]:
     for number, (fold, batch) in enumerate(batches.items(), 1):
         run = partial(Trial.run, library=fold.library(learned=True) if fold else None)
         title = "Testing" + f", part {number} of {len(batches)}" * (len(batches) > 1)
-        outcomes.update(
-            zip([trial.file for trial in batch], spread(title, run, batch), strict=True)
-        )
+        at_once = scans_at_once([trial.held_out for trial in batch])
+        finished = spread(title, run, batch, at_once=at_once)
+        outcomes.update(zip([trial.file for trial in batch], finished, strict=True))
     return outcomes
 
 

@@ -3,6 +3,7 @@
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -52,6 +53,12 @@ def write_plot(path: Path, plot: BoxPlot) -> None:
 
 
 def _render(path: Path, template: str, **values: object) -> None:
+    with published(path) as draft:
+        _templates().get_template(template).stream(values).dump(str(draft), "utf-8", "replace")
+
+
+@cache
+def _templates() -> Environment:
     templates = Environment(
         loader=PackageLoader(__package__),
         autoescape=True,
@@ -59,5 +66,4 @@ def _render(path: Path, template: str, **values: object) -> None:
         undefined=StrictUndefined,
     )
     templates.filters["base64"] = lambda content: b64encode(content).decode()
-    with published(path) as draft:
-        templates.get_template(template).stream(values).dump(str(draft), "utf-8", "replace")
+    return templates

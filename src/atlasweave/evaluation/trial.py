@@ -9,7 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave import __version__
 from atlasweave.evaluation.overlay import overlay_jpeg
 from atlasweave.evaluation.results import ScanScores
 from atlasweave.evaluation.scores import Score, score_labels
@@ -23,9 +22,8 @@ from atlasweave.library.settings import digest
 from atlasweave.pipeline.build import assemble
 from atlasweave.pipeline.labelling import upright_labels
 from atlasweave.pipeline.methods import Method
-from atlasweave.pipeline.receipts import file_hash
 from atlasweave.pipeline.task import Target
-from atlasweave.runtime.atomic import files_under, published
+from atlasweave.runtime.atomic import published
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,10 +55,8 @@ class Trial:
     @cached_property
     def file(self) -> Path:
         """Named after everything that the outcome depends on."""
-        paths = [own for own in vars(self.method.options).values() if isinstance(own, Path)]
-        contents = [file_hash(file) for path in paths for file in (path, *files_under(path))]
         scan = self.held_out.name, self.held_out.fingerprint
-        name = digest(__version__, self.method, contents, self.fold.fingerprint, scan)
+        name = digest(self.method.fingerprint, self.fold.fingerprint, scan)
         return self.folder / f"{name}.json"
 
     def stored(self) -> tuple[ScanScores, bytes] | None:
