@@ -6,21 +6,19 @@ import math
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from atlasweave import __version__
-from atlasweave.formats.files import Refusal
 from atlasweave.formats.structures import write_itksnap_labels
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.pipeline.delivery import Delivery, Outcome
 from atlasweave.pipeline.execution import cluster_threads, spread, spread_here
-from atlasweave.pipeline.receipts import RECEIPTS, Receipt, output_folder
+from atlasweave.pipeline.receipts import RECEIPTS, Receipt, output_folder, protect_inputs
 from atlasweave.pipeline.records import ScanRecord, picture_name, read_records, write_cohort_table
 from atlasweave.pipeline.segment import Request
 from atlasweave.runtime.atomic import published
@@ -44,7 +42,9 @@ def segment_cohort(
 
     Returns each scan's outcome, and warnings about the run as a whole.
     """
-    _refuse_to_overwrite_inputs(delivery, requests)
+    names = [name for request in requests for name in delivery.files_of(request.name)]
+    inputs = [own for r in requests for own in (r.source, r.rough_labels, r.landmarks)]
+    protect_inputs(delivery.folder, names, inputs)
     started, clock = datetime.now(UTC), time.perf_counter()
     with output_folder(delivery.folder):
         outcomes = over_scans(delivery.library, delivery, requests, failed)
@@ -86,24 +86,6 @@ def failed(request: Request, error: Exception) -> Outcome:
     else:
         message = f"{source}: could not be labelled ({type(error).__name__}: {error})"
     return Outcome(request.name, "failed", error=message)
-
-
-def _refuse_to_overwrite_inputs(delivery: Delivery, requests: Sequence[Request]) -> None:
-    sources = [source for r in requests for source in (r.source, r.rough_labels, r.landmarks)]
-    inputs = {_identity(source) for source in sources if isinstance(source, Path)} - {None}
-    for request in requests:
-        for name in delivery.files_of(request.name):
-            if _identity(delivery.folder / name) in inputs:
-                problem = "is an input, and a result would replace it"
-                raise Refusal(delivery.folder / name, problem, "Name another folder with -o")
-
-
-def _identity(path: Path) -> tuple[int, int] | None:
-    """Equal for one file under any spelling or link."""
-    with suppress(OSError):
-        status = path.stat()
-        return status.st_dev, status.st_ino
-    return None
 
 
 def _write_overview(delivery: Delivery, write_report: ReportWriter) -> tuple[str, ...]:

@@ -7,8 +7,8 @@ a run is killed.
 
 import hashlib
 import json
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -30,6 +30,31 @@ def output_folder(folder: Path) -> Iterator[None]:
     discard(folder, unfinished_in(folder, folder / RECEIPTS))
     with in_use(folder):
         yield
+
+
+@contextmanager
+def publishing(
+    folder: Path, names: Sequence[str], *, overwrite: bool, inputs: Iterable[object] = ()
+) -> Iterator[Path]:
+    """Yield a stand-in for an output folder. Others' files among `names` are refused at once."""
+    protect_inputs(folder, names, inputs)
+    with output_folder(folder):
+        receipt = Receipt.of(folder, "/".join(names))
+        if not overwrite:
+            receipt.refuse_foreign(names)
+        with receipt.renewed({}, overwrite=overwrite) as draft:
+            yield draft
+
+
+def protect_inputs(folder: Path, names: Iterable[str], inputs: Iterable[object]) -> None:
+    """Refuse to write any of `names` over an input, under whatever spelling or link."""
+    taken = {_identity(source) for source in inputs if isinstance(source, Path)} - {None}
+    for name in names:
+        if _identity(folder / name) in taken:
+            raise InputError(
+                f"{folder / name}: it is an input, and a result would replace it. "
+                "Name another folder with -o."
+            )
 
 
 @dataclass(frozen=True)
@@ -114,6 +139,13 @@ def file_hash(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except (FileNotFoundError, NotADirectoryError):
         return None
+
+
+def _identity(path: Path) -> tuple[int, int] | None:
+    with suppress(OSError):
+        status = path.stat()
+        return status.st_dev, status.st_ino
+    return None
 
 
 def _path(folder: Path, key: str) -> Path:
