@@ -99,6 +99,11 @@ def rotation_about(axis: int, degrees: float) -> np.ndarray:
     return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
 
 
+def plausibility(rotation: np.ndarray) -> float:
+    """What a fit's score is multiplied by: 1 when upright, down to 0.6 when upside down."""
+    return 0.7 + 0.1 * float(rotation.trace())
+
+
 def _solve(
     moments: np.ndarray, model: Model, prior: np.ndarray, stiffness_mm: ArrayLike
 ) -> np.ndarray:

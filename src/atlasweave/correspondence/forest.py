@@ -1,5 +1,6 @@
 """One random forest on box features, which learns classes or coordinates from a single image."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, fields
 
 import numpy as np
@@ -62,7 +63,7 @@ class ForestSettings:
 
 @dataclass(frozen=True, eq=False)
 class Forest:
-    """Plain arrays: `Forest(**vars(forest))` is the same forest."""
+    """Trees as plain arrays. `vars(forest)` gives them by name, and `from_arrays` takes them."""
 
     features: np.ndarray
     nodes: np.ndarray
@@ -73,6 +74,10 @@ class Forest:
     """Each entry's class."""
     values: np.ndarray
     """Each entry's posterior probability or, for regression, its mean position in mm."""
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Forest":
+        return cls(*(arrays[field.name] for field in fields(cls)))
 
     def leaves(
         self, image: BoxMeans, points: np.ndarray, *, pose: np.ndarray | None = None
@@ -103,9 +108,11 @@ class Forest:
         thread_map(tally, chunks(len(groups), max(_POINTS_PER_TASK // size, 1)))
         return classes, shares
 
-    def regress(self, image: BoxMeans, points: np.ndarray) -> np.ndarray:
+    def regress(
+        self, image: BoxMeans, points: np.ndarray, *, pose: np.ndarray | None = None
+    ) -> np.ndarray:
         """The position in the training image, in mm from its first voxel, of each voxel index."""
-        steps, positions = self._steps(image, None), np.empty(points.shape, np.float32)
+        steps, positions = self._steps(image, pose), np.empty(points.shape, np.float32)
 
         def average(part: slice) -> None:
             entries = self.starts[self._leaves(image, steps, points[part])]

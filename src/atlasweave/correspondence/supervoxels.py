@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks, thread_map
@@ -57,7 +57,7 @@ def slic(
     if not np.all(np.array([size_mm, compactness, iterations, *spacing]) > 0):
         raise InputError("SLIC's size, spacing, compactness and iterations must be positive.")
     values /= np.float32(compactness * (span or 1))
-    cells = np.clip(np.round(values.shape * spacing / size_mm), 1, values.shape).astype(int)
+    cells = np.clip(np.round(spacing * values.shape / size_mm), 1, values.shape).astype(int)
     step = np.divide(values.shape, cells)
     seeds = (np.indices(cells).reshape(3, -1).T + 0.5) * step - 0.5
     centres = np.column_stack([seeds, values[tuple(np.round(seeds).astype(int).T)]])
@@ -116,16 +116,19 @@ class Supervoxels:
         shares = (0.5 + 0.6180339887 * np.arange(count)) % 1
         return members[starts[:, None] + (np.sort(shares) * self.sizes[:, None]).astype(int)]
 
-    def shares(self, labels: np.ndarray, label_count: int) -> np.ndarray:
-        """The share of each supervoxel that each label of the same grid takes."""
-        pairs = self.indices.ravel().astype(np.int64) * label_count + labels.ravel()
-        counts = np.bincount(pairs, minlength=len(self.sizes) * label_count)
-        return (counts.reshape(-1, label_count) / self.sizes[:, None]).astype(np.float32)
-
     def majority(self, labels: np.ndarray) -> np.ndarray:
-        """Labels of the same grid, with every voxel given its supervoxel's most frequent one."""
-        winners = self.shares(labels, int(labels.max()) + 1).argmax(axis=1)
-        return winners.astype(labels.dtype)[self.indices]
+        """Each supervoxel's most frequent label, among small integers on the same grid."""
+        span, labelled = int(labels.max()) + 1, labels > 0
+        owners = self.indices[labelled].astype(np.int64)
+        pairs, counts = np.unique(owners * span + labels[labelled], return_counts=True)
+        background = self.sizes - np.bincount(owners, minlength=len(self.sizes))
+        best = background * span + span - 1  # the lowest label wins a tie
+        np.maximum.at(best, pairs // span, counts * span + span - 1 - pairs % span)
+        return (span - 1 - best % span).astype(labels.dtype)
+
+    def flattened(self, labels: LabelMap) -> LabelMap:
+        """Give every voxel its supervoxel's most frequent label."""
+        return LabelMap(self.majority(labels.voxels)[self.indices], self.grid)
 
 
 @kernel

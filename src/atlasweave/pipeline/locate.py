@@ -18,7 +18,7 @@ from atlasweave.library.settings import Settings
 from atlasweave.pipeline.scouting import likely_poses, scout
 from atlasweave.pipeline.sketch import histogram_of, sketch_of
 from atlasweave.pipeline.task import Target
-from atlasweave.pipeline.voting import Ballot, Encoding, Scale, coarse_scan, encode
+from atlasweave.pipeline.voting import Ballot, Encoding, Scale, coarse_scan, encode, focus_of
 from atlasweave.runtime.threads import thread_map
 
 _SCOUTS = 6
@@ -32,7 +32,7 @@ class Location:
     fits: dict[str, float]
     """Each atlas's correlation with the scan over that region, from -1 to 1."""
     agreement: float
-    """The share of the votes for the labelled region that agree on where it is."""
+    """The share of the votes for the labelled region that agree on where it is, beyond chance."""
 
 
 def prepare(library: Library, atlas: Atlas) -> None:
@@ -81,7 +81,7 @@ def locate(library: Library, target: Target) -> Location:
     return Location(
         dict(zip(names, np.linalg.inv(affines @ to_common), strict=True)),
         dict(zip(names, correlations(affines).tolist(), strict=True)),
-        ballot.agreement(pooled, consensus),
+        ballot.excess_agreement(pooled, consensus),
     )
 
 
@@ -91,7 +91,8 @@ def _encoding(atlas: Atlas, settings: Settings) -> Encoding:
 
     def train() -> Arrays:
         scan = coarse_scan(atlas.scan(), settings, scale.voxel_mm)
-        return encode(scan, scale, atlas.labels(), seed=settings.seed).arrays()
+        focus = focus_of(atlas.labels(), scan.grid, scale)
+        return encode(scan, scale.supervoxels(scan), focus, scale, settings.seed).arrays()
 
     stored = atlas.derived("locator", (scale, settings.hounsfield_window, settings.seed), train)
     # Copied, so that the cache keeps no file open.

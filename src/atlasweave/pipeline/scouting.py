@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atlasweave.alignment.affine import Pairs, likeliest_shift, rotation_about
+from atlasweave.alignment.affine import Pairs, likeliest_shift, plausibility, rotation_about
 from atlasweave.pipeline.voting import Ballot, Encoding
 from atlasweave.runtime.threads import thread_map
 
@@ -35,8 +35,7 @@ def scout(ballot: Ballot, sources: Sequence[Encoding], poses: Sequence[np.ndarra
         pairs = Pairs.pooled(votes)
         start = likeliest_shift(pairs, pose, ballot.scale.supervoxel_mm)
         affine = ballot.fit(pairs, start, [4, 3, 2.5, 2], stiffness=0.25)
-        plausibility = 0.7 + 0.1 * pose.trace()  # 1 when upright, 0.6 when upside down
-        return plausibility * ballot.agreement(pairs, affine), affine
+        return plausibility(pose) * ballot.agreement(pairs, affine), affine
 
     found = [look(np.eye(3), 4)]
     if found[0][0] < _CLEAR_AGREEMENT:

@@ -1,7 +1,7 @@
 """The two sides of a supervoxel vote: a scan encoded as a forest, and a scan that votes with it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.errors import InputError
 
-_MOST_VOTERS = 16
+_FEW_SUPERVOXELS = 200
 _MOST_VOXELS = 2**26
 _IMPORTANCE_FAR_FROM_LABELS = 0.1
 
@@ -31,6 +31,7 @@ class Scale:
     voxel_mm: float
     supervoxel_mm: float
     forest: ForestSettings
+    compactness: float = 0.2
 
     @classmethod
     def of(cls, settings: Settings) -> "Scale":
@@ -41,7 +42,7 @@ class Scale:
             candidates=60,
             examples=int(np.clip((region_mm / voxel_mm) ** 3, 5_000, 30_000)),
             reach_mm=0.7 * region_mm,
-            boxes_mm=tuple(side * voxel_mm for side in (3, 5, 9)),
+            boxes_mm=box_sides_mm(voxel_mm),
             distortion=0.15,
         )
         return cls(region_mm, voxel_mm, 4 * voxel_mm, forest)
@@ -50,6 +51,17 @@ class Scale:
     def focus_mm(self) -> float:
         """How far from the labels votes still count."""
         return 0.08 * self.region_mm
+
+    def coarser(self, level: int) -> "Scale":
+        """Each level has a quarter as many supervoxels as the last."""
+        return replace(self, supervoxel_mm=self.supervoxel_mm * 4 ** (level / 3))
+
+    def supervoxels(self, scan: Scan) -> Supervoxels:
+        return Supervoxels.of(scan, self.supervoxel_mm, compactness=self.compactness, iterations=4)
+
+
+def box_sides_mm(voxel_mm: float) -> tuple[float, ...]:
+    return tuple(side * voxel_mm for side in (3, 5, 9))
 
 
 def coarse_scan(scan: Scan, settings: Settings, voxel_mm: float) -> Scan:
@@ -95,15 +107,14 @@ class Encoding:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Encoding":
-        forest = Forest(*(arrays[field.name] for field in fields(Forest)))
-        return cls(forest, arrays["centres_mm"], arrays["focus"], np.eye(3))
+        return cls(Forest.from_arrays(arrays), arrays["centres_mm"], arrays["focus"], np.eye(3))
 
 
 def train_near(
     focus: np.ndarray, scan: Scan, classes: np.ndarray | None, settings: ForestSettings, seed: int
 ) -> Forest:
     """A forest whose examples come mostly from the region in focus."""
-    importance = focus + _IMPORTANCE_FAR_FROM_LABELS
+    importance = focus + min(_IMPORTANCE_FAR_FROM_LABELS, float(focus.mean()) or 1)
     spacing_mm = scan.grid.spacing_mm
     return train_forest(
         scan.voxels, classes, settings, spacing_mm=spacing_mm, importance=importance, seed=seed
@@ -111,16 +122,9 @@ def train_near(
 
 
 def encode(
-    scan: Scan,
-    scale: Scale,
-    labels: LabelMap | None,
-    *,
-    seed: int,
-    supervoxels: Supervoxels | None = None,
+    scan: Scan, supervoxels: Supervoxels, focus: np.ndarray, scale: Scale, seed: int
 ) -> Encoding:
-    """Train a forest to tell a byte scan's supervoxels apart, most of all those near the labels."""
-    supervoxels = supervoxels or Supervoxels.of(scan, scale.supervoxel_mm)
-    focus = focus_of(labels, scan.grid, scale)
+    """Train a forest to tell a byte scan's supervoxels apart, most of all those in focus."""
     forest = train_near(focus, scan, supervoxels.indices, scale.forest, seed)
     mean_focus = np.bincount(supervoxels.indices.ravel(), focus.ravel()) / supervoxels.sizes
     return Encoding(forest, supervoxels.centres_mm, mean_focus, np.eye(3))
@@ -139,12 +143,14 @@ class Ballot:
     """The supervoxels that are not plain air or padding."""
 
     @classmethod
-    def of(cls, scan: Scan, scale: Scale) -> "Ballot":
-        supervoxels = Supervoxels.of(scan, scale.supervoxel_mm, iterations=3)
+    def of(cls, scan: Scan, scale: Scale, voters: int | None = 16) -> "Ballot":
+        """`voters` is the most that a supervoxel can have. None gives them their mean size."""
+        supervoxels = scale.supervoxels(scan)
         image = scale.forest.box_means(scan.voxels, scan.grid.spacing_mm)
-        voters = supervoxels.sample(_MOST_VOTERS)
-        lit = image.means[-1].ravel()[image.addresses(voters[:, _MOST_VOTERS // 2])] > 2
-        return cls(scan, scale, supervoxels, image, voters, np.flatnonzero(lit | ~lit.any()))
+        count = min(voters or scan.voxels.size, max(int(supervoxels.sizes.mean()), 1))
+        drawn = supervoxels.sample(count)
+        lit = image.means[-1].ravel()[image.addresses(drawn[:, count // 2])] > 2
+        return cls(scan, scale, supervoxels, image, drawn, np.flatnonzero(lit | ~lit.any()))
 
     def near(self, points_mm: np.ndarray) -> np.ndarray:
         """The supervoxels around some points."""
@@ -159,23 +165,32 @@ class Ballot:
         return np.flatnonzero(dilate(hit, 1).flat[cells(self.supervoxels.centres_mm)])
 
     def matches(
-        self, source: Encoding, pose: np.ndarray, among: np.ndarray, *, voters: int, keep: int
+        self,
+        source: Encoding,
+        pose: np.ndarray,
+        among: np.ndarray,
+        *,
+        keep: int,
+        voters: int | None = None,
     ) -> Matches:
         """Let some supervoxels vote. `pose` takes directions in the source's frame to this scan."""
-        stride = _MOST_VOTERS // voters
+        stride = max(self.voters.shape[1] // voters, 1) if voters else 1
         groups = self.voters[among, stride // 2 :: stride]
         return Matches(*source.forest.vote(self.image, groups, keep=keep, pose=pose @ source.axes))
 
     def pairs(
         self, source: Encoding, pose: np.ndarray, among: np.ndarray, *, voters: int, keep: int
     ) -> Pairs:
-        """`matches`, as pairs from the source's supervoxel centres to this scan's."""
         matches = self.matches(source, pose, among, voters=voters, keep=keep)
+        return self.paired(source, matches, among)
+
+    def paired(self, source: Encoding, matches: Matches, among: np.ndarray) -> Pairs:
+        """Matches as pairs, from the source's supervoxel centres to this scan's."""
         weights = (matches.confidence * source.focus[matches.sources]).ravel()
         kept = np.flatnonzero(weights > 1e-4)
         return Pairs(
             source.centres_mm.take(matches.sources.ravel()[kept], axis=0),
-            self.supervoxels.centres_mm.take(among[kept // keep], axis=0),
+            self.supervoxels.centres_mm.take(among[kept // matches.sources.shape[1]], axis=0),
             weights[kept],
         )
 
@@ -191,3 +206,10 @@ class Ballot:
         """The share of the votes that lie within about a supervoxel of an affine."""
         support = pairs.support(affine, 2 * self.scale.supervoxel_mm)
         return support / max(float(pairs.weights.sum()), 1e-9)
+
+    def excess_agreement(self, pairs: Pairs, affine: np.ndarray) -> float:
+        """`agreement` beyond that of shuffled pairs. It is marked down for tiny scans."""
+        shuffled = np.random.default_rng(0).permutation(len(pairs.weights))
+        chance = self.agreement(replace(pairs, matches_mm=pairs.matches_mm[shuffled]), affine)
+        excess = max(self.agreement(pairs, affine) - chance, 0) / (1 - chance + 1e-9)
+        return excess * len(self.informative) / (len(self.informative) + _FEW_SUPERVOXELS)
