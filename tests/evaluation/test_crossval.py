@@ -1,5 +1,6 @@
 import json
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import SimpleNamespace
 from xml.etree import ElementTree
 
@@ -9,6 +10,7 @@ import pytest
 from atlasweave.evaluation.crossval import Variant, crossval
 from atlasweave.evaluation.folds import split
 from atlasweave.evaluation.phantom import phantom_cohort, write_dataset
+from atlasweave.formats.landmarks import write_landmarks
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.library import Learned
@@ -24,6 +26,7 @@ NAMES = [f"phantom{n:02}" for n in range(6)]
 @dataclass(frozen=True)
 class Options:
     level: int = 60
+    atlas_landmarks: Path | None = None
 
 
 @pytest.fixture
@@ -48,6 +51,7 @@ def spy(monkeypatch):
             library.atlases
         )
         seen.calls.append(names(library.atlases))
+        seen.landmarks_mm = target.landmarks_mm
         voxels = np.digitize(target.scan.voxels, [options.level, 190]).astype(np.uint16)
         labels = LabelMap(np.array([0, 1, 5], np.uint16)[voxels], target.scan.grid)
         return Estimate(SoftLabels.of(labels), ())
@@ -129,11 +133,21 @@ def test_a_subset_is_tested_against_all_atlases_and_written_out(dataset, spy, tm
     crossval(dataset, variants, only=NAMES[:2], output=tmp_path)
     assert [len(atlases) for atlases in spy.calls] == [5] * 4
     facts = json.loads((tmp_path / "crossval.json").read_text())
-    assert facts["settings"]["=a"] == {"name": "window", "options": {"level": 80}}
+    assert facts["settings"]["=a"] == {
+        "name": "window",
+        "options": {"level": 80, "atlas_landmarks": None},
+    }
     assert [test["pairs"] for test in facts["paired_tests"]] == [2] * 6
     assert (tmp_path / "crossval.csv").read_text().count("'=a,") == 2 * 5
     assert "<b>" in ElementTree.parse(tmp_path / "crossval.svg").getroot().itertext()
     assert "<b>" not in (tmp_path / "crossval.html").read_text("utf-8")
+
+
+def test_a_held_out_scan_brings_its_own_landmarks(dataset, spy, tmp_path):
+    grid = COHORT[2][0].grid
+    write_landmarks(tmp_path / "phantom02.fcsv", {"corner": grid.origin_mm + np.array([1, 2, 3])})
+    crossval(dataset, [Variant("window", options={"atlas_landmarks": tmp_path})], only=NAMES[2:3])
+    assert spy.landmarks_mm["corner"] == pytest.approx([3, 2, 1])
 
 
 @pytest.mark.parametrize("seed", range(5))

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from atlasweave.evaluation.comparison import Comparison
 from atlasweave.evaluation.folds import LEAVE_ONE_OUT, same_person, split
-from atlasweave.evaluation.outputs import COMPARISON, publishing, write_comparison
+from atlasweave.evaluation.outputs import COMPARISON, write_comparison
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.trial import Fold, Trial
 from atlasweave.formats.files import listed
@@ -19,7 +19,7 @@ from atlasweave.pipeline.build import checked_dataset, store_cases
 from atlasweave.pipeline.cohort import scans_at_once
 from atlasweave.pipeline.execution import cluster_threads, spread
 from atlasweave.pipeline.methods import DEFAULT_PRESET, Method, choose_method
-from atlasweave.pipeline.receipts import output_folder
+from atlasweave.pipeline.receipts import output_folder, publishing
 from atlasweave.runtime.errors import InputError
 
 WORK_FOLDER = "crossval-work"
@@ -70,7 +70,11 @@ def crossval(
     if unknown := sorted(set(only) - set(subjects)):
         raise InputError(f"{dataset}: it has no {listed(unknown)}. It has {listed([*subjects])}.")
 
-    results = publishing(output, COMPARISON, overwrite=overwrite) if output else nullcontext()
+    results = (
+        publishing(output, COMPARISON, overwrite=overwrite, inputs=[dataset])
+        if output
+        else nullcontext()
+    )
     with results as draft, _workplace(output) as work:
         atlases, structures = store_cases(cases, work, options)
         people = same_person(atlases, subjects)

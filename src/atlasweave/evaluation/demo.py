@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from atlasweave.evaluation.evaluate import evaluate
-from atlasweave.evaluation.outputs import publishing
 from atlasweave.evaluation.overlay import draw_overlay, overlay_jpeg, with_legend
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
 from atlasweave.evaluation.report import write_segment_report
@@ -15,6 +14,7 @@ from atlasweave.pipeline.build import build_library
 from atlasweave.pipeline.cohort import segment_cohort
 from atlasweave.pipeline.delivery import Delivery
 from atlasweave.pipeline.methods import DEFAULT_METHOD, choose_method
+from atlasweave.pipeline.receipts import publishing
 from atlasweave.pipeline.segment import LABELS_ENDING, Request
 from atlasweave.runtime.errors import InputError
 

@@ -5,7 +5,7 @@ from functools import partial
 from math import isclose
 from pathlib import Path
 
-from atlasweave.evaluation.outputs import EVALUATION, publishing, write_evaluation
+from atlasweave.evaluation.outputs import EVALUATION, write_evaluation
 from atlasweave.evaluation.overlay import overlay_jpeg
 from atlasweave.evaluation.pairing import Pair, find_pairs, find_structures
 from atlasweave.evaluation.results import Evaluation, ScanScores
@@ -16,6 +16,7 @@ from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
 from atlasweave.formats.structures import structures_for
 from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.pipeline.receipts import publishing
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 

@@ -1,8 +1,7 @@
 """The files that `evaluate` and `crossval` write."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping
 from dataclasses import asdict, astuple, fields
 from itertools import combinations
 from pathlib import Path
@@ -14,23 +13,11 @@ from atlasweave.evaluation.report import comparison_page, evaluation_page
 from atlasweave.evaluation.results import Evaluation
 from atlasweave.evaluation.scores import Score
 from atlasweave.formats.tables import write_csv
-from atlasweave.pipeline.receipts import Receipt, output_folder
 
 EVALUATION = "scores.csv", "scores.json", "scores.html"
 COMPARISON = "crossval.csv", "crossval.json", "crossval.html", "crossval.svg"
 
 _HEADER = "scan", "structure", *(field.name for field in fields(Score))
-
-
-@contextmanager
-def publishing(folder: Path, names: Sequence[str], *, overwrite: bool) -> Iterator[Path]:
-    """Yield a stand-in for the folder. Others' files of these names are refused at once."""
-    with output_folder(folder):
-        receipt = Receipt.of(folder, "/".join(names))
-        if not overwrite:
-            receipt.refuse_foreign(names)
-        with receipt.renewed({}, overwrite=overwrite) as draft:
-            yield draft
 
 
 def write_evaluation(folder: Path, evaluation: Evaluation, jpegs: Mapping[str, bytes]) -> None:

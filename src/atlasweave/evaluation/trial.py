@@ -22,6 +22,7 @@ from atlasweave.library.settings import digest
 from atlasweave.pipeline.build import assemble
 from atlasweave.pipeline.labelling import upright_labels
 from atlasweave.pipeline.methods import Method
+from atlasweave.pipeline.patch_atlases import landmarks_of
 from atlasweave.pipeline.task import Target
 from atlasweave.runtime.atomic import published
 
@@ -73,7 +74,9 @@ class Trial:
         """A method that learns needs the fold's learned `library`."""
         atlas, structures = self.held_out, self.fold.structures
         library = library or self.fold.library(learned=False)
-        target = Target(atlas.scan(), atlas.upright)
+        folder = getattr(self.method.options, "atlas_landmarks", None)
+        landmarks_mm = landmarks_of(atlas, folder) if folder else {}
+        target = Target(atlas.scan(), atlas.upright, landmarks_mm=landmarks_mm)
         started = time.perf_counter()
         estimate = self.method(library, target)
         labels = upright_labels(estimate, target)
