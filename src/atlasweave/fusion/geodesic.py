@@ -173,10 +173,13 @@ def _spread(squares: np.ndarray, step: np.float32, radius: int) -> np.ndarray:
         width = min(len(best), count - start)
         for n in range(size):
             best[:] = np.inf
-            for source in range(max(n - radius, 0), min(n + radius + 1, size)):
-                rise = np.float32((source - n) ** 2) * step * step
+            for away in range(min(radius, max(n, size - 1 - n)) + 1):
+                rise = np.float32(away * away) * step * step
+                low, high = max(n - away, 0), min(n + away, size - 1)
                 for k in range(width):
-                    best[k] = _lesser(squares[source, np.uint64(start + k)] + rise, best[k])
+                    at = np.uint64(start + k)
+                    below, above = squares[low, at] + rise, squares[high, at] + rise
+                    best[k] = _lesser(below, _lesser(above, best[k]))
             for k in range(width):
                 result[np.uint64(start + k), n] = best[k]
     return result
