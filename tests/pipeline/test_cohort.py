@@ -127,6 +127,16 @@ def test_a_corrected_result_is_kept_and_measured(run, quick_library, own_scans, 
     assert run(overwrite=True)[1] == "labelled" and path.read_bytes() != corrected
 
 
+def test_a_correction_in_slicers_format_is_kept_too(run, quick_library, own_scans, out):
+    run(formats="seg.nrrd")
+    path = out / "seg.nrrd/phantom04.seg.nrrd"
+    image = sitk.ReadImage(path)
+    image[0, 0, 0] = 8
+    sitk.WriteImage(image, path)
+    result = atlasweave.segment(quick_library, own_scans, out, seed=1)[0]
+    assert (result.status, result.path, result.labels[0, 0, 0]) == ("corrected", path, 8)
+
+
 def test_a_cut_off_result_is_not_taken_for_a_correction(run, out):
     run()
     path = out / "phantom05.nii.gz"

@@ -83,6 +83,15 @@ def test_workers_keep_to_one_thread_a_task_and_errors_come_back(cluster):
             spread("", int, ["1", "x"])
 
 
+def test_workers_must_share_the_files_and_the_release(cluster, tmp_path, monkeypatch):
+    with running(scheduler=cluster[0]):
+        with pytest.raises(InputError, match=r"elsewhere: the Dask worker .* cannot see it"):
+            execution.require_shared(tmp_path / "elsewhere")
+        monkeypatch.setattr(execution, "__version__", "9.9")
+        with pytest.raises(InputError, match=r"Install version 9\.9"):
+            execution.require_shared(tmp_path)
+
+
 def test_a_cluster_builds_the_same_library(cluster, phantom_dataset, phantom_library, tmp_path):
     address = cluster[0].scheduler.address
     assert (
@@ -95,7 +104,8 @@ def test_a_cluster_cross_validates_alike(cluster, phantom_dataset, tmp_path):
     options = {"methods": "window", "only": ["phantom00", "phantom01"]}
     far = atlasweave.crossval(phantom_dataset, tmp_path, scheduler=cluster[0], **options)
     near = atlasweave.crossval(phantom_dataset, **options)
-    assert far.methods["window"].scans == near.methods["window"].scans
+    scores = [[scan.scores for scan in own.methods["window"].scans] for own in (far, near)]
+    assert scores[0] == scores[1] and len(scores[0]) == 2
 
 
 def test_labels_are_the_same_even_if_a_worker_dies(

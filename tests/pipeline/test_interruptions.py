@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import sys
+from functools import partial
 from itertools import count
 
 import nibabel
@@ -109,6 +110,16 @@ def test_segment_leaves_old_or_new_results_and_resumes(
         if is_resumed:
             assert labels_in(out) == labels_in(new)
             assert (out / "volumes.csv").read_bytes() == (new / "volumes.csv").read_bytes()
+
+
+def test_a_write_that_is_cut_short_publishes_nothing(quick_library, phantom_scans, tmp_path):
+    import resource
+
+    whole = atlasweave.segment(quick_library, phantom_scans[0], tmp_path / "whole")[0].path
+    out, size = tmp_path / "out", whole.stat().st_size - 1
+    limit = partial(resource.setrlimit, resource.RLIMIT_FSIZE, (size, size))
+    status, _, log = run_forked(["segment", quick_library, phantom_scans[0], "-o", out], out, limit)
+    assert status == 1 and "phantom04" in log and not list(out.rglob("phantom04*"))
 
 
 @ACCIDENTS

@@ -11,7 +11,7 @@ from atlasweave.api.common import PathLike, Progress, as_path, checked_seed, wor
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
 from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import ReadOptions, Source, open_volume
+from atlasweave.formats.scans import ReadOptions, Source, open_volume, read_scan
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.library import Library
 from atlasweave.library.store import reading
@@ -93,7 +93,9 @@ def segment(
                     opened, chosen, folder, overlay_jpeg, read, extras, probabilities, overwrite
                 )
                 outcomes, notes = segment_cohort(delivery, requests, write_segment_report)
-                results = _gathered([_on_disk(delivery, outcome) for outcome in outcomes], notes)
+                results = _gathered(
+                    list(map(partial(_on_disk, delivery), requests, outcomes)), notes
+                )
     if results.failures:
         raise SomeScansFailed(results)
     return results
@@ -130,14 +132,16 @@ def _in_memory(
     return Segmentation(labelled.record, "labelled", None, lambda: labels, kept)
 
 
-def _on_disk(delivery: Delivery, outcome: Outcome) -> Segmentation | Outcome:
+def _on_disk(delivery: Delivery, request: Request, outcome: Outcome) -> Segmentation | Outcome:
     if outcome.record is None:
         return outcome
     folder, structures = delivery.folder, delivery.library.structures
     path = folder / outcome.record.labels_file
 
     def labels() -> LabelMap:
-        return read_labels(path, known=structures).labels
+        # A corrected file may be cropped, or be contours.
+        on = read_scan(request.source, delivery.options) if outcome.status == "corrected" else None
+        return read_labels(path, on=on, known=structures).labels
 
     def probability(label: int) -> np.ndarray:
         stored = open_volume(folder / probability_name(outcome.name, label))

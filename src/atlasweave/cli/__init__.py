@@ -1,5 +1,7 @@
 """The command line: arguments, progress and messages."""
 
+import atexit
+import gc
 import os
 import signal
 import sys
@@ -18,6 +20,9 @@ def main() -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGINT, _interrupt)
+    # Numba's many long-lived objects make each collection slow, the last one at exit included.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     sys.exit(run(sys.argv[1:]))
 
 

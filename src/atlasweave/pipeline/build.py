@@ -25,7 +25,7 @@ from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.library.store import open_library, publish, store_atlas, writing
 from atlasweave.pipeline.configure import configure
-from atlasweave.pipeline.execution import spread
+from atlasweave.pipeline.execution import require_shared, spread
 from atlasweave.runtime.errors import InputError
 
 Stored = tuple[tuple[Atlas, ...], tuple[Structure, ...]]
@@ -89,6 +89,8 @@ def store_cases(dataset: Dataset, folder: Path, options: ReadOptions = DEFAULTS)
     cases = [
         replace(c, image=c.image.absolute(), labels=c.labels.absolute()) for c in dataset.cases
     ]
+    folder.mkdir(parents=True, exist_ok=True)
+    require_shared(folder)
     store = partial(_store_case, dataset, folder.absolute(), options)
     folders = spread("Storing atlases", store, cases)
     names = [case.name for case in cases]
@@ -110,6 +112,7 @@ def assemble(
     """
     library = Library(tuple(atlases), tuple(structures), settings or configure(atlases, seed=seed))
     if prepared:
+        require_shared(atlases[0].folder)
         spread("Preparing atlases", partial(_prepare, library), range(len(atlases)))
     return _with_learning(library) if learned else library
 

@@ -17,7 +17,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.pipeline.delivery import Delivery, Outcome
-from atlasweave.pipeline.execution import cluster_threads, spread, spread_here
+from atlasweave.pipeline.execution import cluster_threads, require_shared, spread, spread_here
 from atlasweave.pipeline.receipts import RECEIPTS, Receipt, output_folder, protect_inputs
 from atlasweave.pipeline.records import ScanRecord, picture_name, read_records, write_cohort_table
 from atlasweave.pipeline.segment import Request
@@ -47,11 +47,12 @@ def segment_cohort(
     protect_inputs(delivery.folder, names, inputs)
     started, clock = datetime.now(UTC), time.perf_counter()
     with output_folder(delivery.folder):
+        require_shared(delivery.folder)
         outcomes = over_scans(delivery.library, delivery, requests, failed)
         if all(outcome.status == "failed" for outcome in outcomes):
             return outcomes, ()
         with exclusive(delivery.folder / RECEIPTS):
-            notes = _write_overview(delivery, write_report)
+            notes = write_overview(delivery, write_report)
         _write_run_record(delivery, outcomes, started, time.perf_counter() - clock)
     return outcomes, notes
 
@@ -63,6 +64,7 @@ def over_scans(
     recover: Callable[[Request, Exception], Result],
 ) -> list[Result]:
     """Spread work over scans or, if they are too few for the cluster, let methods spread theirs."""
+    require_shared(library.atlases[0].folder)
     at_once = scans_at_once(library.atlases)
     is_few = len(requests) < cluster_threads() and len(requests) <= 2
     run = spread_here if is_few else spread
@@ -88,7 +90,8 @@ def failed(request: Request, error: Exception) -> Outcome:
     return Outcome(request.name, "failed", error=message)
 
 
-def _write_overview(delivery: Delivery, write_report: ReportWriter) -> tuple[str, ...]:
+def write_overview(delivery: Delivery, write_report: ReportWriter) -> tuple[str, ...]:
+    """Write the files that cover the whole folder. Returns why any of them was left alone."""
     folder, structures = delivery.folder, list(delivery.library.labelled.values())
     records = read_records(folder)
     pictures = {record.name: folder / picture_name(record.name) for record in records}

@@ -4,8 +4,11 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from typing import Any
 
+from atlasweave import __version__
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import listening, report, tracked_map
 from atlasweave.runtime.threads import Item, Result, thread_count, use_threads
@@ -33,6 +36,30 @@ def cluster_threads() -> int:
     """How many tasks the cluster in force runs at once; 0 without one."""
     client = _client.get()
     return 0 if client is None else sum(client.nthreads().values())
+
+
+def require_shared(folder: Path) -> None:
+    """Refuse a cluster whose workers cannot see a folder, or run another release."""
+    if (client := _client.get()) is None:
+        return
+
+    def look(path: Path) -> tuple[str | None, bool]:  # travels as code: it needs no atlasweave
+        try:
+            return import_module("atlasweave").__version__, path.is_dir()
+        except ImportError:
+            return None, False
+
+    for worker, (version, sees) in client.run(look, folder.absolute(), on_error="ignore").items():
+        if version != __version__:
+            raise InputError(
+                f"The Dask worker {worker} has {version or 'no version'} of atlasweave. "
+                f"Install version {__version__} wherever workers run."
+            )
+        if not sees:
+            raise InputError(
+                f"{folder.absolute()}: the Dask worker {worker} cannot see it. "
+                "Use a file system that all workers share, under one path."
+            )
 
 
 def spread(

@@ -30,6 +30,7 @@ def output_folder(folder: Path) -> Iterator[None]:
     discard(folder, unfinished_in(folder, folder / RECEIPTS))
     with in_use(folder):
         yield
+    discard(folder, unfinished_in(folder, folder / RECEIPTS))  # of workers that died meanwhile
 
 
 @contextmanager
