@@ -144,6 +144,7 @@ def _typed_block_scores(
 
 
 _block_scores: Callable[..., int] = intrinsic(_typed_block_scores)
+_lowest_bit: Callable[..., int] = trailing_zeros
 
 
 @kernel
@@ -180,7 +181,7 @@ def _scan(
             for block in range(starts[cell], starts[cell + 1]):
                 hits = _block_scores(blocks, norms, block, group, limits, scores)
                 while hits:
-                    hit = np.uint64(trailing_zeros(hits))
+                    hit = np.uint64(_lowest_bit(hits))
                     hits &= hits - 1
                     slot = hit // np.uint64(_BLOCK)
                     if scores[hit] >= limits[slot]:

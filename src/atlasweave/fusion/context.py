@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
-from atlasweave.image.grid import Box, Grid, overlap
+from atlasweave.image.grid import Grid, hull, overlap
 from atlasweave.image.soft_labels import Region, SoftLabels, label_boxes
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.runtime.threads import thread_map
@@ -49,9 +49,8 @@ class Nearness:
     structures: frozenset[int]
 
     def on(self, grid: Grid) -> SpatialContext:
-        channels = self.channels if grid is self.channels.grid else self.channels.resampled(grid)
         distances = np.full((*grid.shape, CHANNELS), 255, np.uint8)
-        for channel, region in channels.regions.items():
+        for channel, region in self.channels.resampled(grid).regions.items():
             distances[..., channel][region.box] = np.float32(255.49) - 255 * region.values
         return SpatialContext(distances, grid, self.structures)
 
@@ -77,7 +76,7 @@ def nearness(
         members[channel_of(index)].append(index)
 
     def measure(indices: list[int]) -> Region:
-        box = grid.grow(_hull([boxes[index] for index in indices]), reach_mm)
+        box = grid.grow(hull([boxes[index] for index in indices]), reach_mm)
         seeds = np.zeros(grid.crop(box).shape, bool)
         for index in indices:
             own = grid.grow(boxes[index], grid.spacing_mm)
@@ -111,10 +110,3 @@ def eroded(mask: np.ndarray, spacing_mm: np.ndarray, erosion_mm: float) -> np.nd
         return mask
     depths = euclidean_distance(~mask, spacing_mm=spacing_mm, reach_mm=2 * erosion_mm)
     return depths > depths.max() / 2 * 1.001
-
-
-def _hull(boxes: list[Box]) -> Box:
-    return tuple(
-        slice(min(span.start for span in spans), max(span.stop for span in spans))
-        for spans in zip(*boxes, strict=True)
-    )

@@ -70,7 +70,9 @@ def geodesic_distance(
     changed_in[1:-1, 1:-1][seeds.any(axis=2)] = 0
     squares = (spacing**2).astype(np.float32)
     _scan(heights, distances, changed_in, squares, 2 * (sweeps or heights.size))
-    return distances[inner].copy()
+    result = heights.ravel()[: image.size].reshape(image.shape)  # fresh memory would cost more
+    result[:] = distances[inner]
+    return result
 
 
 def euclidean_distance(seeds: ArrayLike, *, spacing_mm: ArrayLike, reach_mm: float) -> np.ndarray:

@@ -43,7 +43,7 @@ def coordinate_context(scan: Scan, _: SoftLabels) -> Place:
 
 def distance_context(*, reach_mm: float, erosion_mm: float, gamma: float | None) -> Context:
     def measure(scan: Scan, soft: SoftLabels) -> Place:
-        labels = (soft if soft.grid is scan.grid else soft.resampled(scan.grid)).labels()
+        labels = soft.resampled(scan.grid).labels()
         near = nearness(scan, labels, reach_mm=reach_mm, erosion_mm=erosion_mm, gamma=gamma)
 
         def place(grid: Grid, voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:

@@ -1,0 +1,53 @@
+"""What the patch benchmarks share."""
+
+import argparse
+import time
+from functools import cache
+from pathlib import Path
+
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import read_scan
+from atlasweave.image.volumes import LabelMap
+from atlasweave.library.atlas import to_indices
+from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
+from atlasweave.pipeline.task import Target
+
+COARSE_ABDOMEN = {"voxel_mm": 3.4, "atlases": 10}
+
+
+def parser_for(description, *, parts):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="?", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--cache", type=Path, default=Path("../atlasweave-benchmarks"))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    return parser
+
+
+@cache
+def library_of(dataset, cache_folder):
+    """A data set's atlases, without what only `auto` needs."""
+    cases, _ = checked_dataset(dataset)
+    atlases, structures = store_cases(cases, cache_folder / "patches" / dataset.name)
+    return assemble(atlases, structures, prepared=False, learned=False)
+
+
+def scans_to_test(dataset, count):
+    """Evenly spaced among the test scans."""
+    images = sorted((dataset / "imagesTs").glob("[!.]*.nii.gz"))
+    return images[:: max(len(images) // count, 1)][:count]
+
+
+def target_and_truth(image, library):
+    scan = read_scan(image)
+    labels = read_labels(image.parents[1] / "labelsTs" / image.name, on=scan).labels
+    target = Target.of(scan.scan)
+    ids = [structure.id for structure in library.structures]
+    return target, LabelMap(to_indices(target.upright.turn(labels.voxels), ids), target.scan.grid)
+
+
+def timed(function, *arguments, **options):
+    """The result and its CPU seconds."""
+    start = time.process_time()
+    return function(*arguments, **options), time.process_time() - start

@@ -1,0 +1,195 @@
+"""The geodesic paper's comparison: kinds of context, window sizes, spoiled alignment, exact search.
+
+Each result is kept in the cache folder, so a stopped run resumes. One thread, CPU time.
+"""
+
+from dataclasses import replace
+from functools import lru_cache
+from unittest.mock import patch
+
+import numpy as np
+from forest_common import cached, print_table
+from patch_common import (
+    COARSE_ABDOMEN,
+    library_of,
+    parser_for,
+    scans_to_test,
+    target_and_truth,
+    timed,
+)
+
+from atlasweave.evaluation.scores import score_labels
+from atlasweave.fusion import global_search
+from atlasweave.fusion.global_search import global_fusion
+from atlasweave.fusion.nearest import nearest
+from atlasweave.library.settings import digest
+from atlasweave.pipeline import patch_pyramid
+from atlasweave.pipeline.labelling import upright_labels
+from atlasweave.pipeline.methods import choose_method
+from atlasweave.pipeline.patch_atlases import align
+from atlasweave.pipeline.patch_options import PatchOptions
+from atlasweave.runtime.threads import use_threads
+
+SCANS = {"hippocampus": 10, "cardiac": 10, "abdomen": 3}
+CONTEXTS = ("geodesic", "euclidean", "coordinates")
+WINDOWS = {"hippocampus": (3, 5, 7, 9), "cardiac": (3, 5, 7, 9, 11), "abdomen": (3, 7)}
+ORGANS = {"liver": [6], "spleen": [1], "kidneys": [2, 3], "pancreas": [11]}
+
+
+class Study:
+    def __init__(self, arguments, name, *, scans=None, reduced=True):
+        self.name, self.cache = name, arguments.cache
+        self.library = library_of(arguments.data / name, arguments.cache)
+        count = arguments.scans or SCANS[name]
+        self.images = scans_to_test(arguments.data / name, count)[: arguments.scans or scans]
+        self.common = COARSE_ABDOMEN if name == "abdomen" and reduced else {}
+
+    def run(self, method, *, preset="default", audit=False, **options):
+        chosen = choose_method(method, preset=preset, options=self.common | options)
+
+        def one(image):
+            target, truth = _prepared(image, self.library)
+            auditor = Auditor()
+            with (
+                patch.object(global_search, "nearest", auditor.nearest if audit else nearest),
+                patch.object(
+                    patch_pyramid, "global_fusion", auditor.fusion if audit else global_fusion
+                ),
+            ):
+                estimate, seconds = timed(chosen, self.library, target)
+            scores = score_labels(upright_labels(estimate, target), truth)
+            dice = {score.id: score.dice for score in scores if score.true_ml}
+            return {"dice": dice, "seconds": seconds - auditor.seconds} | auditor.summary()
+
+        folder = self.cache / "patches" / "results" / digest(chosen, audit)
+        return [
+            cached(folder / f"{own.name}.json", lambda own=own: one(own)) for own in self.images
+        ]
+
+    def table(self, title, results):
+        groups = {own.name: [n] for n, own in enumerate(self.library.structures, 1)}
+        groups = ORGANS if self.name == "abdomen" else groups
+        first = means(next(iter(results.values())))
+        rows = [
+            [
+                label,
+                *(f"{np.nanmean(means(own, indices)):.3f}" for indices in groups.values()),
+                f"{means(own).mean():.3f}",
+                paired(means(own) - first),
+                f"{np.mean([scan['seconds'] for scan in own]):.1f}",
+            ]
+            for label, own in results.items()
+        ]
+        header = ["Method", *groups, "All", "Less first row", "CPU s"]
+        print_table(f"{self.name}, {len(self.images)} scans: {title}", header, rows)
+
+
+class Auditor:
+    """Repeats samples of a method's searches, and of its voxels' votes, with the exact search."""
+
+    def __init__(self):
+        self.recalls, self.agreements, self.seconds = [], [], 0.0
+
+    def nearest(self, vectors, queries, k, *, weights, recall):
+        found = nearest(vectors, queries, k, weights=weights, recall=recall)
+        if recall < 1:
+            step = len(queries) // 100 + 1
+            exact, seconds = timed(nearest, vectors, queries[::step], k, weights=weights)
+            share = np.mean(found.distances[::step] <= exact.distances[:, -1:])
+            self.recalls.append((share, len(queries)))
+            self.seconds += seconds
+        return found
+
+    def fusion(self, questions, target, atlases, **options):
+        votes = global_fusion(questions, target, atlases, **options)
+        step = -(-len(questions.voxels) // 1000)
+        fewer = replace(target, patches=target.patches[::step], context=target.context[::step])
+        options["recall"] = 1
+        exact, seconds = timed(global_fusion, questions.thinned(1000), fewer, atlases, **options)
+        self.agreements.append(np.mean(exact.labels[:, 0] == votes.labels[::step, 0]))
+        self.seconds += seconds
+        return votes
+
+    def summary(self):
+        if not self.recalls:
+            return {}
+        shares, counts = zip(*self.recalls, strict=True)
+        return {"recall": np.average(shares, weights=counts), "same": np.mean(self.agreements)}
+
+
+@lru_cache(maxsize=20)
+def _prepared(image, library):
+    """A test scan, once the atlases' stored work is done and the shared kernels are loaded."""
+    target, truth = target_and_truth(image, library)
+    align(library, target, PatchOptions(atlases=1))
+    return target, truth
+
+
+def means(scans, indices=None):
+    """Each scan's mean Dice over some structures."""
+    chosen = [
+        [dice for index, dice in scan["dice"].items() if not indices or int(index) in indices]
+        for scan in scans
+    ]
+    return np.array([np.mean(own) if own else np.nan for own in chosen])
+
+
+def paired(differences):
+    """Their mean and its standard error."""
+    if len(differences) < 2 or not differences.any():
+        return ""
+    return f"{differences.mean():+.3f} ± {differences.std(ddof=1) / len(differences) ** 0.5:.3f}"
+
+
+def methods(arguments):
+    for name in arguments.sets:
+        study = Study(arguments, name)
+        results = {method: study.run(method) for method in CONTEXTS}
+        results |= {f"window {n}": study.run("window", window=n) for n in WINDOWS[name]}
+        if name != "abdomen":
+            results["geodesic, graph cut"] = study.run("geodesic", graph_cut=True)
+        study.table("default options", results)
+
+
+def paper(arguments):
+    study = Study(arguments, "cardiac", scans=5)
+    results = {name: study.run(name, preset="paper-cardiac") for name in (*CONTEXTS, "window")}
+    study.table("preset paper-cardiac", results | {"geodesic, default": study.run("geodesic")})
+
+
+def spoiled(arguments):
+    shifts, rows = (0, 10, 20, 40), []
+    for name in (own for own in arguments.sets if own != "hippocampus"):  # its crops are 35 mm wide
+        study = Study(arguments, name)
+        for method in ("geodesic", "window"):
+            runs = [study.run(method, misalignment_mm=float(mm)) for mm in shifts]
+            rows.append([name, method, *(f"{means(own).mean():.3f}" for own in runs)])
+    header = ["Set", "Method", *(f"{mm} mm" for mm in shifts)]
+    print_table("Mean Dice with each atlas moved in a random direction", header, rows)
+
+
+def exact(arguments):
+    rows = []
+    for name in (own for own in arguments.sets if own != "cardiac"):
+        study = Study(arguments, name, scans=4, reduced=False)
+        results = {"geodesic": (fast := study.run("geodesic", audit=True))}
+        if name == "hippocampus":
+            results["geodesic, exact search"] = study.run("geodesic", recall=1)
+        study.table("full resolution, all atlases", results)
+        recalls, same = ([scan[key] for scan in fast] for key in ("recall", "same"))
+        rows.append(
+            [name, *(f"{value:.3f}" for value in (np.mean(recalls), min(recalls), np.mean(same)))]
+        )
+    header = ["Set", "Recall", "Worst scan", "Voxels labelled alike"]
+    print_table("The fast search against the exact one, on samples", header, rows)
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (methods, paper, spoiled, exact)}
+    parser = parser_for(__doc__, parts=list(parts))
+    parser.add_argument("--sets", nargs="+", choices=SCANS, default=list(SCANS))
+    parser.add_argument("--scans", type=int, help="test scans per set, instead of the usual few")
+    arguments = parser.parse_args()
+    with use_threads(1):
+        for part in arguments.parts:
+            parts[part](arguments)
