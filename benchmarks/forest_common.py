@@ -5,7 +5,17 @@ import json
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.scans import LoadedScan
+from atlasweave.formats.writing import write_scan
+from atlasweave.image.grid import Grid
+from atlasweave.image.resample import warp_scan
+
+PEER_VOXEL_MM = 3.0
 
 _ANTS = """
 import json, sys, time, ants
@@ -35,6 +45,35 @@ def cached(path, compute):
         path.with_suffix(".partial").write_text(text, encoding="utf-8")
         path.with_suffix(".partial").replace(path)
     return json.loads(path.read_text(encoding="utf-8"))
+
+
+def timed(function, *arguments, **options):
+    """A call's CPU seconds and its result."""
+    start = time.process_time()
+    result = function(*arguments, **options)
+    return time.process_time() - start, result
+
+
+def dice_by_id(predicted, truth, count=13):
+    """Dice of ids 1 to `count`, and NaN for those that the truth lacks."""
+    shared, own, true = (
+        np.bincount(voxels.ravel(), minlength=count + 1)[1:]
+        for voxels in (truth[predicted == truth], predicted, truth)
+    )
+    return np.where(true > 0, 2 * shared / np.maximum(own + true, 1), np.nan)
+
+
+def mean_dice(predicted, truth):
+    return float(np.nanmean(dice_by_id(predicted, truth)))
+
+
+def write_for_peer(path, scan, air):
+    """Write a scan at 3 mm with air at zero, as centres of mass need. Returns it unshifted."""
+    steps = PEER_VOXEL_MM / scan.grid.spacing_mm.clip(max=PEER_VOXEL_MM)
+    shape = tuple((scan.grid.shape / steps).astype(int).tolist())
+    small = warp_scan(scan, Grid(shape, scan.grid.affine * [*steps, 1]))
+    write_scan(path, small.voxels - air, LoadedScan(small))
+    return small
 
 
 def ants_run(python, source, target, kind, folder):

@@ -10,13 +10,20 @@ from dataclasses import replace
 
 import numpy as np
 import SimpleITK as sitk
-from forest_common import ants_run, arguments, cached, print_table
+from forest_common import (
+    ants_run,
+    arguments,
+    cached,
+    dice_by_id,
+    print_table,
+    timed,
+    write_for_peer,
+)
 from scipy.spatial.transform import Rotation
 
 from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import LoadedScan, read_scan
+from atlasweave.formats.scans import read_scan
 from atlasweave.formats.stored import LPS_TO_RAS
-from atlasweave.formats.writing import write_scan
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.volumes import LabelMap, Scan
@@ -31,7 +38,6 @@ VARIANTS = {
     "Three scales": {"scales": 3},
     "Both": {"mutual": True, "scales": 3},
 }
-PEER_VOXEL_MM = 3.0
 
 
 def moved_half(scan, seed):
@@ -84,16 +90,11 @@ def ras_matrix(transform):
 
 
 def peers_on(scan, target, folder, ants_python):
-    """Each peer's affine and time. They get both scans at 3 mm, above zero for their moments."""
+    """Each peer's affine and time."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = folder / "source.nii", folder / "target.nii"
     for path, own in zip(paths, (scan, target), strict=True):
-        steps = PEER_VOXEL_MM / own.grid.spacing_mm.clip(max=PEER_VOXEL_MM)
-        grid = Grid(
-            tuple((own.grid.shape / steps).astype(int).tolist()), own.grid.affine * [*steps, 1]
-        )
-        voxels = warp_scan(own, grid).voxels - scan.voxels.min()
-        write_scan(path, voxels, LoadedScan(Scan(voxels, grid)))
+        write_for_peer(path, own, scan.voxels.min())
 
     def ants_affine():
         seconds, (transform,) = ants_run(ants_python, *paths, "Affine", folder)
@@ -110,9 +111,7 @@ def known_motion(data, cache, ants_python):
     for seed, path in enumerate(sorted((data / "imagesTs").glob("*.nii.gz"))):
         scan, name = read_scan(path).scan, path.name.split(".")[0]
         target, truth, points = moved_half(scan, seed)
-        start = time.process_time()
-        found = match((scan.voxels, scan.grid.affine), (target.voxels, target.grid.affine))
-        seconds = time.process_time() - start
+        seconds, found = timed(match, *((own.voxels, own.grid.affine) for own in (scan, target)))
         peers = peers_on(scan, target, cache / "motion" / name, ants_python)
         places = [transform_points(found.affine, points), found.to_source(points)]
         places += [transform_points(np.array(peer["affine"]), points) for peer in peers]
@@ -138,25 +137,14 @@ def patients(data, targets, sources, *, bounded=True, **options):
 
 
 def dice_of(found, truth):
-    """By organ id, for the organs that the target has."""
-    carried = found.labels.voxels
-    shared, own, true = (
-        np.bincount(voxels.ravel(), minlength=14)[1:]
-        for voxels in (carried[carried == truth.voxels], carried, truth.voxels)
-    )
-    return np.where(true > 0, 2 * shared / np.maximum(own + true, 1), np.nan)
+    return dice_by_id(found.labels.voxels, truth.voxels)
 
 
 def between_patients(data):
     rows = []
     every = np.repeat(PATIENT_TARGETS, 4), np.tile(PATIENT_SOURCES, 4)
-    runs = [
-        ("Bounded by the source's labels", every, True),
-        ("Bounded by the source's labels", (PATIENT_TARGETS, PATIENT_SOURCES), True),
-        ("Whole scans", (PATIENT_TARGETS, PATIENT_SOURCES), False),
-    ]
-    for name, pairs, bounded in runs:
-        dice = np.array([dice_of(*own) for own in patients(data, *pairs, bounded=bounded)])
+    for name, bounded in ("Bounded by the source's labels", True), ("Whole scans", False):
+        dice = np.array([dice_of(*own) for own in patients(data, *every, bounded=bounded)])
         liver, spleen, pancreas = np.nanmean(dice[:, [5, 0, 10]], axis=0)
         figures = liver, spleen, np.nanmean(dice[:, 1:3]), pancreas, np.nanmean(dice, axis=1).mean()
         rows.append([name, len(dice), *(f"{figure:.3f}" for figure in figures)])

@@ -100,8 +100,8 @@ def rotation_about(axis: int, degrees: float) -> np.ndarray:
 
 
 def plausibility(rotation: np.ndarray) -> float:
-    """What a fit's score is multiplied by: 1 when upright, down to 0.6 when upside down."""
-    return 0.7 + 0.1 * float(rotation.trace())
+    """What a fit's score is multiplied by: 1 when upright, down to 0.75 when upside down."""
+    return (13 + float(rotation.trace())) / 16
 
 
 def _solve(

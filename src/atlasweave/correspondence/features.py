@@ -7,6 +7,7 @@ from numpy.typing import ArrayLike
 
 from atlasweave.image.filters import box_mean
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import thread_map
 
 NO_BOX, POINT = 0, 1
@@ -52,17 +53,18 @@ class BoxMeans:
 
     def addresses(self, points: np.ndarray) -> np.ndarray:
         """Where voxels, given by their indices, lie in the flattened means."""
-        if points.size and (points.min() < 0 or np.any(points >= self.shape)):
-            raise InputError("A forest was asked about a voxel outside the image.")
+        if points.ndim != 2 or points.shape[1] != 3:
+            raise InputError(f"Voxel indices need the shape (n, 3), not {points.shape}.")
         strides = np.array(self.means.strides[1:])
-        return points @ strides + self.margin @ strides
+        addresses = _addresses(np.ascontiguousarray(points, np.int64), self.shape, strides)
+        if addresses.min(initial=0) < 0:
+            raise InputError("A forest was asked about a voxel outside the image.")
+        return addresses + self.margin @ strides
 
     def steps(self, features: np.ndarray, pose: np.ndarray) -> np.ndarray:
         """What each feature's two boxes add to an address, with offsets turned by `pose`."""
-        offsets = np.rint(features[..., 1:].reshape(-1, 3) @ (pose.T / self.spacing_mm))
-        steps = offsets.clip(-self.margin, self.margin) @ np.array(self.means.strides[1:], float)
-        boxes = features[..., 0].astype(np.int64)
-        return steps.astype(np.int64).reshape(-1, 2) + boxes * self.means.strides[0]
+        to_voxels = np.ascontiguousarray(pose / self.spacing_mm[:, None])
+        return _steps(features, to_voxels, self.margin, np.array(self.means.strides))
 
 
 def draw_features(count: int, boxes: int, reach_mm: float, rng: np.random.Generator) -> np.ndarray:
@@ -81,3 +83,34 @@ def draw_features(count: int, boxes: int, reach_mm: float, rng: np.random.Genera
     features[kinds == 0, 1] = NO_BOX
     features[kinds == 1, 0, 0] = POINT
     return features
+
+
+@kernel
+def _addresses(points: np.ndarray, shape: np.ndarray, strides: np.ndarray) -> np.ndarray:
+    """Flat indices, or -1 for a point outside."""
+    addresses = np.empty(len(points), np.int64)
+    for n in range(len(points)):
+        address, inside = 0, True
+        for axis in range(3):
+            address += points[n, axis] * strides[axis]
+            inside &= (points[n, axis] >= 0) & (points[n, axis] < shape[axis])
+        addresses[n] = address if inside else -1
+    return addresses
+
+
+@kernel
+def _steps(
+    features: np.ndarray, to_voxels: np.ndarray, margin: np.ndarray, strides: np.ndarray
+) -> np.ndarray:
+    steps = np.empty((len(features), 2), np.int64)
+    for n in range(len(features)):
+        for side in range(2):
+            step = np.int64(features[n, side, 0]) * strides[0]
+            for axis in range(3):
+                offset = 0.0
+                for other in range(3):
+                    offset += to_voxels[axis, other] * features[n, side, 1 + other]
+                voxels = np.int64(np.rint(offset))
+                step += min(max(voxels, -margin[axis]), margin[axis]) * strides[1 + axis]
+            steps[n, side] = step
+    return steps

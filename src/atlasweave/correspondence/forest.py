@@ -95,6 +95,8 @@ class Forest:
 
         Returns the `keep` likeliest classes of each group and their probabilities, best first.
         """
+        if self.values.ndim != 1 or groups.ndim != 3 or min(keep, groups.shape[1]) < 1:
+            raise InputError("A vote needs a forest of classes, (n, size, 3) groups and keep >= 1.")
         steps, size = self._steps(image, pose), groups.shape[1]
         classes = np.zeros((len(groups), keep), np.int32)
         shares = np.zeros((len(groups), keep), np.float32)
@@ -112,6 +114,8 @@ class Forest:
         self, image: BoxMeans, points: np.ndarray, *, pose: np.ndarray | None = None
     ) -> np.ndarray:
         """The position in the training image, in mm from its first voxel, of each voxel index."""
+        if self.values.ndim != 2:
+            raise InputError("This forest learned classes. Train one without, to regress.")
         steps, positions = self._steps(image, pose), np.empty(points.shape, np.float32)
 
         def average(part: slice) -> None:
@@ -167,6 +171,8 @@ def train_forest(
         raise InputError("A forest's classes and importance must have the shape of its image.")
     if classes is not None and (classes.dtype.kind not in "biu" or classes.min() < 0):
         raise InputError("A forest's classes must be integers from 0.")
+    if importance is not None and not (importance.min() >= 0 and 0 < importance.max() < np.inf):
+        raise InputError("A forest's importance must be finite, not negative, and not all 0.")
     pool_rng, *tree_rngs = np.random.default_rng(seed).spawn(settings.trees + 1)
     features = draw_features(settings.features, len(settings.boxes_mm), settings.reach_mm, pool_rng)
     mass = None if importance is None else np.cumsum(importance, dtype=float)
@@ -187,7 +193,11 @@ def train_forest(
             points[: len(points) if classes is None else 0] * image.spacing_mm,
         )
         limits = Limits(
-            settings.depth, settings.leaf_size, settings.candidates, settings.thresholds, scored
+            min(settings.depth, len(drawn)),
+            settings.leaf_size,
+            settings.candidates,
+            settings.thresholds,
+            scored,
         )
         nodes, leaves = grow_tree(examples, limits, int(rng.integers(2**62)))
         return nodes, *_summarise_leaves(examples, leaves, len(nodes))

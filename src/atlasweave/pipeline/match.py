@@ -43,6 +43,7 @@ _FILES = (
     "source-supervoxels.nii.gz",
     "target-supervoxels.nii.gz",
 )
+_LABELS_FILE = "labels.nii.gz"
 _COLUMNS = (
     *(f"{side}{part}" for side in ("target", "source") for part in ("", "_r_mm", "_a_mm", "_s_mm")),
     "confidence",
@@ -218,7 +219,9 @@ def match(
         return find()
     ending = landmarks.suffix.lower() if landmarks else ""
     ending = {".json": ".mrk.json", ".fcsv": ".fcsv"}.get(ending, ".csv")
-    with publishing(output, _FILES, overwrite=overwrite) as draft:
+    inputs = source, target, labels, landmarks
+    names = [*_FILES, *[_LABELS_FILE] * bool(carried), *[f"landmarks{ending}"] * bool(points)]
+    with publishing(output, names, overwrite=overwrite, inputs=inputs) as draft:
         found = find()
         _write(found, draft, f"landmarks{ending}")
     return found
@@ -237,7 +240,7 @@ def _write(found: Match, folder: Path, landmarks_name: str) -> None:
         ):
             write_labels(path, own, like)
         if carried := found.labels:
-            write_labels(folder / "labels.nii.gz", carried, found.target)
+            write_labels(folder / _LABELS_FILE, carried, found.target)
         if found.source_landmarks:
             write_landmarks(folder / landmarks_name, found.landmarks)
 

@@ -169,7 +169,6 @@ def _cross_checked(
 def _deformed(
     source: Scan, target: Scan, warp: Warp, weights: LabelMap, settings: Settings
 ) -> Warp:
-    """Deform coarsely, let the affine take up what it can of that, and deform again."""
     region = weights.grid.crop(bounding_box(weights.voxels) or weights.grid.whole)
     box = target.grid.box_around(transform_points(np.linalg.inv(warp.affine), region.corners_mm))
     if box is None:
@@ -179,9 +178,7 @@ def _deformed(
         rescale_scan(settings.windowed(own), own.grid.coarsened(finest_mm))
         for own in (target.crop(box), source)
     )
-    rough = Aligner(fixed, settings.medium_mm, LEVELS[:2]).align(moving, warp, focus=weights)
-    start = Warp(_linear_part(rough, fixed, weights, "affine", settings))
-    return Aligner(fixed, settings.medium_mm).align(moving, start, focus=weights)
+    return Aligner(fixed, settings.medium_mm).align(moving, warp, focus=weights)
 
 
 def _linear_part(

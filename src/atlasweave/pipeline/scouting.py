@@ -8,9 +8,12 @@ from atlasweave.alignment.affine import Pairs, likeliest_shift, plausibility, ro
 from atlasweave.pipeline.voting import Ballot, Encoding
 from atlasweave.runtime.threads import thread_map
 
-_CLEAR_AGREEMENT = 0.2
+_SOURCES_PER_GLANCE = 3
 _VOTES_PER_GLANCE = 4000
-_POSES_LOOKED_AT_TWICE = 2
+_VOTES_PER_LOOK = 16_000
+_POSES_LOOKED_AT = 2
+
+_Sighting = tuple[float, np.ndarray]
 
 
 def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
@@ -22,24 +25,31 @@ def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
 
 
 def scout(ballot: Ballot, sources: Sequence[Encoding], poses: Sequence[np.ndarray]) -> np.ndarray:
-    """The affine from the sources' shared frame to the scan. Poses are tried only if in doubt."""
+    """The affine from the sources' shared frame to the scan.
 
-    def look(pose: np.ndarray, effort: int) -> tuple[float, np.ndarray]:
+    Every pose gets a glance. The upright one, and the best that rival it, get a longer look.
+    """
+
+    def look(pose: np.ndarray, team: Sequence[Encoding], count: int, voters: int) -> _Sighting:
         among = ballot.informative
-        stride = max(len(among) * len(sources) // (_VOTES_PER_GLANCE * effort), 1)
-        voters = 1 if effort == 1 else 2 if len(sources) > 2 else 8
+        stride = max(len(among) * len(team) // count, 1)
         votes = [
             ballot.pairs(source, pose, among[n % stride :: stride], voters=voters, keep=2)
-            for n, source in enumerate(sources)
+            for n, source in enumerate(team)
         ]
         pairs = Pairs.pooled(votes)
         start = likeliest_shift(pairs, pose, ballot.scale.supervoxel_mm)
-        affine = ballot.fit(pairs, start, [4, 3, 2.5, 2], stiffness=0.25)
+        affine = ballot.fit(pairs, start, [4, 3, 2], stiffness=0.25)
         return plausibility(pose) * ballot.agreement(pairs, affine), affine
 
-    found = [look(np.eye(3), 4)]
-    if found[0][0] < _CLEAR_AGREEMENT:
-        glances = thread_map(lambda pose: look(pose, 1)[0], poses)
-        promising = np.argsort(glances, kind="stable")[-_POSES_LOOKED_AT_TWICE:]
-        found += thread_map(lambda n: look(poses[n], 4), promising)
+    def glance(pose: np.ndarray) -> float:
+        return look(pose, sources[:_SOURCES_PER_GLANCE], _VOTES_PER_GLANCE, 1)[0]
+
+    upright, *glances = thread_map(glance, [np.eye(3), *poses])
+    best = np.argsort(glances, kind="stable")[-_POSES_LOOKED_AT:]
+    rivals = [poses[n] for n in best if glances[n] > 0.8 * upright]
+    voters = 2 if len(sources) > 2 else 8
+    found = thread_map(
+        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters), [np.eye(3), *rivals]
+    )
     return max(found, key=lambda own: own[0])[1]

@@ -204,8 +204,8 @@ class Ballot:
 
     def agreement(self, pairs: Pairs, affine: np.ndarray) -> float:
         """The share of the votes that lie within about a supervoxel of an affine."""
-        support = pairs.support(affine, 2 * self.scale.supervoxel_mm)
-        return support / max(float(pairs.weights.sum()), 1e-9)
+        radius_mm = min(2 * self.scale.supervoxel_mm, self.scale.region_mm / 4)
+        return pairs.support(affine, radius_mm) / max(float(pairs.weights.sum()), 1e-9)
 
     def excess_agreement(self, pairs: Pairs, affine: np.ndarray) -> float:
         """`agreement` beyond that of shuffled pairs. It is marked down for tiny scans."""

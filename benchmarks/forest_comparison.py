@@ -1,0 +1,144 @@
+"""The supervoxel-forest paper's comparison, on the test scans of three data sets.
+
+    python benchmarks/forest_comparison.py [DATA] [--cache FOLDER] [--parts PART...]
+
+Forests and scores are kept in the cache, so an interrupted run resumes. Delete it after changing
+a method. `STUDIES` states every reduction.
+"""
+
+from dataclasses import dataclass, replace
+from functools import cache, partial
+
+import numpy as np
+from forest_common import arguments, cached, dice_by_id, print_table
+
+from atlasweave.formats.datasets import declared_structures
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import read_scan
+from atlasweave.image.volumes import LabelMap
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.library import Library
+from atlasweave.library.settings import digest
+from atlasweave.pipeline.configure import configure
+from atlasweave.pipeline.forest_methods import supervoxel_ceiling
+from atlasweave.pipeline.labelling import upright_labels
+from atlasweave.pipeline.methods import choose_method
+from atlasweave.pipeline.task import Target
+from atlasweave.runtime.threads import use_threads
+
+COLUMNS = {
+    "abdomen": {"Liver": [6], "Spleen": [1], "Kidneys": [2, 3], "Pancreas": [11]},
+    "cardiac": {"Right ventricle": [1], "Myocardium": [2], "Left ventricle": [3]},
+    "hippocampus": {"Anterior": [1], "Posterior": [2]},
+}
+METHODS = "affine", "svf", "label-forest", "regression-forest"
+COUNTS = 500, 1000, 2000
+
+
+@dataclass(frozen=True)
+class Study:
+    dataset: str
+    atlases: int
+    scans: int
+    runs: tuple[str, ...]
+    """Each is "METHOD [PRESET] [field=value]...". "ceiling" flattens the truth instead."""
+
+
+STUDIES = {
+    "abdomen": Study("abdomen", 18, 6, (*METHODS, "svf guided=true", "ceiling")),
+    "cardiac": Study("cardiac", 10, 5, (*METHODS, "ceiling")),
+    "hippocampus": Study("hippocampus", 20, 10, (*METHODS, "ceiling")),
+    "variants": Study(
+        "abdomen",
+        5,
+        4,
+        (
+            "svf",
+            *(f"svf {own}" for own in ("matches=1", "posed=false", "mutual=true", "scales=2")),
+            *(f"{name} supervoxels={count}" for name in ("svf", "ceiling") for count in COUNTS),
+            *(f"{name} {own}" for name in METHODS[2:] for own in ("", "svpre=true", "svpost=true")),
+        ),
+    ),
+    # Every voxel of an abdominal scan at 2 mm would take an hour for two atlases.
+    "paper-abdomen": Study("abdomen", 2, 3, ("svf", "svf paper examples=50000")),
+    "paper-hippocampus": Study(
+        "hippocampus",
+        2,
+        10,
+        tuple(f"{name} {preset}" for preset in ("", "paper") for name in METHODS[1:]),
+    ),
+}
+
+
+def spread(items, count):
+    """Evenly spaced, as the cardiac set is sorted by diagnosis."""
+    return [items[n * len(items) // count] for n in range(count)]
+
+
+def load(folder, part, name):
+    loaded = read_scan(folder / f"images{part}" / name)
+    return loaded.scan, read_labels(folder / f"labels{part}" / name, on=loaded).labels
+
+
+def names_in(folder):
+    return sorted(path.name for path in folder.glob("*.nii.gz"))
+
+
+@cache
+def library_of(folder, store):
+    """The atlases with no corrector, which these methods do not use."""
+    structures, atlases = tuple(declared_structures(folder)), []
+    for name in names_in(folder / "imagesTr"):
+        if not (store / name).exists():
+            Atlas.write(store / name, *load(folder, "Tr", name))
+        atlases.append(Atlas(name, store / name, tuple(own.id for own in structures)))
+    return Library(tuple(atlases), structures, configure(atlases))
+
+
+@cache
+def case_of(folder, name):
+    scan, labels = load(folder, "Ts", name)
+    target = Target.of(scan)
+    voxels = np.ascontiguousarray(target.upright.turn(labels.voxels), np.uint16)
+    return target, LabelMap(voxels, target.scan.grid)
+
+
+def score(library, folder, scan, run):
+    """Dice on the scan's own grid. These sets' ids are their structure indices."""
+    name, *details = run.split()
+    preset = next((own for own in details if "=" not in own), "default")
+    changes = dict(own.split("=") for own in details if "=" in own)
+    method = choose_method(name.replace("ceiling", "svf"), preset=preset, options=changes)
+    target, truth = case_of(folder, scan)
+    if name == "ceiling":
+        estimate = supervoxel_ceiling(library, target, truth, method.options)
+    else:
+        estimate = method(library, target)
+    found = upright_labels(estimate, target).voxels
+    return dice_by_id(found, truth.voxels, len(library.structures)).tolist()
+
+
+def report(study, data, store):
+    folder, columns, rows = data / study.dataset, COLUMNS[study.dataset], []
+    library = library_of(folder, store / "atlases" / study.dataset)
+    library = replace(library, atlases=tuple(spread(library.atlases, study.atlases)))
+    scans = spread(names_in(folder / "imagesTs"), study.scans)
+    for run in study.runs:
+        files = {
+            scan: store / "scores" / f"{digest(study.atlases, scan, run)}.json" for scan in scans
+        }
+        dice = np.array(
+            [cached(files[scan], partial(score, library, folder, scan, run)) for scan in scans]
+        )
+        means = [np.nanmean(dice[:, np.subtract(ids, 1)]) for ids in columns.values()]
+        figures = *means, np.nanmean(dice, axis=1).mean()
+        rows.append([f"`{run.strip()}`", *(f"{figure:.3f}" for figure in figures)])
+    title = f"Mean Dice, {study.dataset}: {study.atlases} atlases, {study.scans} test scans"
+    print_table(title, ["Method", *columns, "All"], rows)
+
+
+if __name__ == "__main__":
+    given = arguments(__doc__, parts=tuple(STUDIES))
+    with use_threads(None):
+        for part in given.parts:
+            report(STUDIES[part], given.data, given.cache)
