@@ -65,7 +65,8 @@ def test_a_wrong_path_is_one_unwrapped_line_and_nothing_is_made(
 ):
     monkeypatch.chdir(tmp_path)
     path = "/".join(["no such folder"] * 12)
-    status, _, errors = run(*(word.format(path) for word in arguments.split()))
+    words = f"{arguments} --seed 1 --threads 1".split()
+    status, _, errors = run(*(word.format(path) for word in words))
     assert status == 1 and errors.count("\n") == 1 and errors.startswith("error: no such folder")
     assert not list(tmp_path.iterdir())
 

@@ -197,6 +197,12 @@ def test_bad_scans_do_not_stop_the_rest(run, own_scans, out, monkeypatch):
     ]
 
 
+def test_a_run_without_a_result_leaves_no_folder(run, own_scans, out):
+    with pytest.raises(SomeScansFailed):
+        run(own_scans / "absent.nii")
+    assert not out.exists()
+
+
 def test_odd_names_stay_text(run, own_scans, out):
     name = "=1+1 é.v2 [x]"
     run((own_scans / "phantom04.nii.gz").rename(own_scans / f"{name}.NII.GZ"))

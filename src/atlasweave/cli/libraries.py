@@ -1,7 +1,7 @@
 """The commands that check data sets and keep libraries."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -13,25 +13,10 @@ if TYPE_CHECKING:
     from atlasweave.pipeline.summary import LibraryInfo
 
 
-def check(
-    dataset: o.Dataset,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.UnusedScheduler = None,
-    quiet: o.Quiet = False,
-) -> None:
+@o.with_shared_options(ignoring=("seed", "scheduler"))
+def check(dataset: o.Dataset, **shared: Any) -> None:
     """List every problem in a data set, with its fix."""
-    problems = atlasweave.check(
-        dataset,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        threads=threads,
-        progress=not quiet,
-    )
+    problems = atlasweave.check(dataset, **shared)
     errors = [str(problem) for problem in problems if problem.severity == "error"]
     error("\n".join(errors))
     warn(str(problem) for problem in problems if problem.severity != "error")
@@ -40,36 +25,20 @@ def check(
     raise Exit(1 if errors else 0)
 
 
+@o.with_shared_options()
 def build(
     dataset: o.Dataset,
     output: Annotated[Path, Option("--output", "-o", metavar="LIBRARY", help="The new folder.")],
     overwrite: Annotated[
         bool, Option("--overwrite", help="Learn again, and drop atlases that DATASET lacks.")
     ] = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.Seed = 0,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Turn labelled scans into a library."""
-    built = atlasweave.build(
-        dataset,
-        output,
-        overwrite=overwrite,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        seed=seed,
-        threads=threads,
-        scheduler=scheduler,
-        progress=not quiet,
-    )
-    _describe(built)
+    _describe(atlasweave.build(dataset, output, overwrite=overwrite, **shared))
 
 
+@o.with_shared_options(ignoring=("seed",))
 def add(
     library: o.Library,
     image: Annotated[Path, Argument(metavar="IMAGE", help="A scan.")],
@@ -80,54 +49,26 @@ def add(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an atlas of that name.")
     ] = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Add a labelled scan to a library."""
-    changed = atlasweave.add(
-        library,
-        image,
-        labels,
-        name=name,
-        overwrite=overwrite,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        threads=threads,
-        scheduler=scheduler,
-        progress=not quiet,
-    )
-    _describe(changed)
+    _describe(atlasweave.add(library, image, labels, name=name, overwrite=overwrite, **shared))
 
 
+@o.with_shared_options(reading=False, ignoring=("seed",))
 def remove(
     library: o.Library,
     name: Annotated[str, Argument(metavar="NAME", help="An atlas, as `info` lists it.")],
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Remove an atlas from a library."""
-    _describe(
-        atlasweave.remove(library, name, threads=threads, scheduler=scheduler, progress=not quiet)
-    )
+    _describe(atlasweave.remove(library, name, **shared))
 
 
-def info(
-    library: o.Library,
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.UnusedScheduler = None,
-    quiet: o.UnusedQuiet = False,
-) -> None:
+@o.with_shared_options(reading=False, ignoring=("seed", "scheduler", "progress"))
+def info(library: o.Library, **shared: Any) -> None:
     """Describe a library, and check it for damage."""
-    _describe(atlasweave.info(library, threads=threads))
+    _describe(atlasweave.info(library, **shared))
 
 
 def _describe(library: "LibraryInfo") -> None:

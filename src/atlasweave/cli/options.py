@@ -1,7 +1,10 @@
 """Arguments and options that several commands share."""
 
+from collections.abc import Callable, Collection
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -34,29 +37,60 @@ Changes = Annotated[
     Option("--set", metavar="FIELD=VALUE", help="Change one setting. May be repeated."),
 ]
 
-Channel = Annotated[
-    int | None,
-    Option("--channel", min=0, metavar="N", help="The channel or time point to read, from 0."),
-]
-Series = Annotated[
-    str | None,
-    Option("--series", metavar="ID", help="The DICOM series to read: its number or UID."),
-]
-SameGrid = Annotated[
-    bool, Option("--same-grid", help="Labels lie on their scan's grid, whatever their header says.")
-]
+_COMMON = {
+    "threads": Annotated[
+        int | None,
+        Option("--threads", min=1, metavar="N", help="Default: the cores the process may use."),
+    ],
+    "seed": Annotated[
+        int | None, Option("--seed", min=0, metavar="N", help="Default: the library's, or 0.")
+    ],
+    "scheduler": Annotated[
+        str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")
+    ],
+    "progress": Annotated[
+        bool, Option("--progress/--quiet", " /-q", show_default=False, help="Default: progress.")
+    ],
+}
+_READING = {
+    "channel": Annotated[
+        int | None,
+        Option("--channel", min=0, metavar="N", help="The channel or time point to read, from 0."),
+    ],
+    "series": Annotated[
+        str | None,
+        Option("--series", metavar="ID", help="The DICOM series to read: its number or UID."),
+    ],
+    "same_grid": Annotated[
+        bool, Option("--same-grid", help="Labels lie on their scan's grid, whatever they say.")
+    ],
+}
+_DEFAULTS = {"progress": True, "same_grid": False}
 
-Threads = Annotated[
-    int | None,
-    Option("--threads", min=1, metavar="N", help="Default: the cores that the process may use."),
-]
-Seed = Annotated[int, Option("--seed", min=0, metavar="N", help="Seeds all random choices.")]
-Scheduler = Annotated[
-    str | None, Option("--scheduler", metavar="ADDRESS", help="Run on this Dask scheduler.")
-]
-Quiet = Annotated[bool, Option("--quiet", "-q", help="Show no progress.")]
+Command = Callable[..., None]
 
-# Every command takes the common options, so that a script can pass one set to all of them.
-UnusedSeed = Annotated[int, Option("--seed", hidden=True)]
-UnusedScheduler = Annotated[str | None, Option("--scheduler", hidden=True)]
-UnusedQuiet = Annotated[bool, Option("--quiet", "-q", hidden=True)]
+
+def with_shared_options(
+    *, reading: bool = True, ignoring: Collection[str] = ()
+) -> Callable[[Command], Command]:
+    """Add the common options, and those for reading images, to a command's `**shared`.
+
+    It also accepts the ones that it is `ignoring`, so that a script can pass one set to all.
+    """
+    kinds = (_READING if reading else {}) | _COMMON
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**given: Any) -> None:
+            unused = {*ignoring, *(name for name in kinds if given[name] is None)}
+            command(**{name: value for name, value in given.items() if name not in unused})
+
+        *own, _ = signature(command).parameters.values()
+        added = [
+            Parameter(name, Parameter.KEYWORD_ONLY, default=_DEFAULTS.get(name), annotation=kind)
+            for name, kind in kinds.items()
+        ]
+        vars(run)["__signature__"] = Signature([*own, *added])
+        return run
+
+    return decorate

@@ -3,7 +3,7 @@
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 _PER_SCAN = "For several scans, a folder of files named after them."
 
 
+@o.with_shared_options()
 def segment(
     library: o.Library,
     scans: Annotated[
@@ -55,15 +56,7 @@ def segment(
     overwrite: Annotated[
         bool, Option("--overwrite", help="Label every scan again, replacing even corrected files.")
     ] = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: Annotated[
-        int | None, Option("--seed", min=0, metavar="N", help="Default: the library's seed.")
-    ] = None,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Label scans, as DIR/<name>.nii.gz. Run it again to resume."""
     try:
@@ -79,13 +72,7 @@ def segment(
             formats=formats or (),
             probabilities=probabilities,
             overwrite=overwrite,
-            channel=channel,
-            series=series,
-            same_grid=same_grid,
-            seed=seed,
-            threads=threads,
-            scheduler=scheduler,
-            progress=not quiet,
+            **shared,
         )
     except atlasweave.SomeScansFailed as failure:
         results = failure.results
@@ -93,6 +80,7 @@ def segment(
     raise Exit(1 if results.failures else 0)
 
 
+@o.with_shared_options(ignoring=("scheduler",))
 def match(
     source: Annotated[Path, Argument(metavar="SOURCE", help="The scan that moves.")],
     target: Annotated[Path, Argument(metavar="TARGET", help="The scan that stays.")],
@@ -108,13 +96,7 @@ def match(
     preset: o.Preset = DEFAULT_PRESET,
     changes: o.Changes = None,
     overwrite: o.Overwrite = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.Seed = 0,
-    scheduler: o.UnusedScheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Find correspondences between two unlabelled scans."""
     found = atlasweave.match(
@@ -126,12 +108,7 @@ def match(
         preset=preset,
         options=parse_changes(changes or ()),
         overwrite=overwrite,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        seed=seed,
-        threads=threads,
-        progress=not quiet,
+        **shared,
     )
     warn((*found.notes, *found.doubts))
     say(f"Agreement {found.agreement:.2f}. See {output / 'matches.png'}")

@@ -1,7 +1,7 @@
 """The commands that score results."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
@@ -15,21 +15,18 @@ if TYPE_CHECKING:
     from atlasweave.evaluation.results import Evaluation
 
 
+@o.with_shared_options(reading=False, ignoring=("seed",))
 def demo(
     output: o.Output = Path("atlasweave-demo"),
     overwrite: o.Overwrite = False,
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Build, segment and score a generated phantom cohort."""
-    scores = atlasweave.demo(
-        output, overwrite=overwrite, threads=threads, scheduler=scheduler, progress=not quiet
-    )
+    scores = atlasweave.demo(output, overwrite=overwrite, **shared)
     _show(scores, output, "overlay.png")
 
 
+@o.with_shared_options(ignoring=("seed", "scheduler"))
 def evaluate(
     predicted: Annotated[Path, Argument(metavar="PREDICTED", help="A label map, or a folder.")],
     truth: Annotated[
@@ -44,31 +41,16 @@ def evaluate(
         Option("--names", metavar="FILE", help="A dataset.json or an ITK-SNAP label file."),
     ] = None,
     overwrite: o.Overwrite = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.UnusedSeed = 0,
-    scheduler: o.UnusedScheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Score label maps: Dice, surface distances and volumes."""
     scores = atlasweave.evaluate(
-        predicted,
-        truth,
-        output,
-        images=images,
-        names=names,
-        overwrite=overwrite,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        threads=threads,
-        progress=not quiet,
+        predicted, truth, output, images=images, names=names, overwrite=overwrite, **shared
     )
     _show(scores, output, "scores.html")
 
 
+@o.with_shared_options()
 def crossval(
     dataset: o.Dataset,
     output: o.OptionalOutput = None,
@@ -91,13 +73,7 @@ def crossval(
         Option("--only", metavar="NAME", help="Test this case only. May be repeated."),
     ] = None,
     overwrite: o.Overwrite = False,
-    channel: o.Channel = None,
-    series: o.Series = None,
-    same_grid: o.SameGrid = False,
-    threads: o.Threads = None,
-    seed: o.Seed = 0,
-    scheduler: o.Scheduler = None,
-    quiet: o.Quiet = False,
+    **shared: Any,
 ) -> None:
     """Compare methods by cross-validation. With -o, it resumes."""
     comparison = atlasweave.crossval(
@@ -109,13 +85,7 @@ def crossval(
         folds=folds,
         only=only or (),
         overwrite=overwrite,
-        channel=channel,
-        series=series,
-        same_grid=same_grid,
-        seed=seed,
-        threads=threads,
-        scheduler=scheduler,
-        progress=not quiet,
+        **shared,
     )
     _show(comparison, output, "crossval.html")
 

@@ -26,11 +26,17 @@ def output_folder(folder: Path) -> Iterator[None]:
     """Make or reuse a folder for results, and clear away what killed runs have left in it."""
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: it is a file. Name a folder for the results with -o.")
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     discard(folder, unfinished_in(folder, folder / RECEIPTS))
-    with in_use(folder):
-        yield
-    discard(folder, unfinished_in(folder, folder / RECEIPTS))  # of workers that died meanwhile
+    try:
+        with in_use(folder):
+            yield
+        discard(folder, unfinished_in(folder, folder / RECEIPTS))  # of workers that died meanwhile
+    finally:
+        if is_new:
+            with suppress(OSError):  # unless it holds results
+                folder.rmdir()
 
 
 @contextmanager
