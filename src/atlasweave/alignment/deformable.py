@@ -30,10 +30,10 @@ class Level:
     stiffness: float = 0.4
     intensity_weight: float = 1.0
     noise: float = 1.0
-    smoothing: float = 0.5
+    smoothing: float = 0.4
 
 
-LEVELS = (Level(2, 4, 5), Level(1.4, 4, 3), Level(1, 4, 2))
+LEVELS = (Level(2.8, 4, 4), Level(2, 4, 3), Level(1.4, 4, 3), Level(1, 4, 2), Level(0.7, 4, 2))
 
 
 class Aligner:
@@ -50,14 +50,13 @@ class Aligner:
         if focus is None:
             whole = source.grid.with_spacing(source.grid.extent_mm)
             focus = LabelMap(np.full(whole.shape, 255, np.uint16), whole)
+        pyramid = [source]
+        for stage in reversed(self._stages):
+            finer = pyramid[-1]
+            pyramid.append(rescale_scan(finer, finer.grid.coarsened(stage.spacing_mm)))
         warp = start
-        shrunk: dict[float, Scan] = {}
         for stage in self._stages:
-            if stage.spacing_mm not in shrunk:
-                shrunk[stage.spacing_mm] = rescale_scan(
-                    source, source.grid.coarsened(stage.spacing_mm)
-                )
-            warp = stage.refine(shrunk[stage.spacing_mm], warp, focus)
+            warp = stage.refine(pyramid.pop(), warp, focus)
         return warp
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from atlasweave.image.offsets import flat_offsets
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.simd import absolute_distance_16
 
 CHANNELS = 16
 
@@ -18,7 +19,7 @@ _THICK_RATIO = 2.2
 _HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
 
 
-def self_similarity(scan: Scan, *, intensity_weight: float, noise: float) -> np.ndarray:
+def self_similarity(scan: Scan, *, intensity_weight: float = 1, noise: float = 1) -> np.ndarray:
     """Descriptors of a byte image, of shape (*scan.grid.shape, 16).
 
     Differences well below `noise` grey levels count as no structure at all.
@@ -35,6 +36,11 @@ def self_similarity(scan: Scan, *, intensity_weight: float, noise: float) -> np.
     starts = np.stack([pairs[:, 0], -pairs[:, 1]], axis=1).ravel()
     _normalise(padded, differences, starts, margins, (27.0 * noise, float(intensity_weight)), words)
     return words.view(np.uint8)
+
+
+def unlikeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """The mean difference between two descriptor volumes at each voxel, as float32."""
+    return _differences(first, second).reshape(first.shape[:3])
 
 
 def _pattern(spacing_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -109,3 +115,12 @@ def _normalise(
             for k in range(width):
                 for word in range(4):
                     words[i, j, k, word] = packed[word, k]
+
+
+@kernel
+def _differences(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    result = np.empty(first.size // CHANNELS, np.float32)
+    for voxel in range(len(result)):
+        at = voxel * CHANNELS
+        result[voxel] = absolute_distance_16(first, at, second, at) / CHANNELS
+    return result

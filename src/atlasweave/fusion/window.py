@@ -27,6 +27,8 @@ class Voter:
 
     describe: Describe
     labels: np.ndarray
+    unlikeness: np.ndarray | None = None
+    """A float32 factor on this atlas's patch distances, by target voxel."""
 
     @classmethod
     def of(cls, patches: Patches, labels: LabelMap) -> "Voter":
@@ -58,9 +60,14 @@ def window_fusion(
         labels[(on_grid != reached).any(axis=1)] = OUTSIDE
         vectors = np.stack([voter.describe(on_grid) for voter in voters], axis=1)
         votes = Votes.empty(len(inside))
+        factors = np.ones((len(inside), len(voters)), np.float32)
+        for place, voter in enumerate(voters):
+            if voter.unlikeness is not None:
+                factors[:, place] = voter.unlikeness[tile][band[tile]]
         places = (rows, centres, steps)
         own = target(inside + corner)
-        _search(own, vectors, labels, places, float(sharpness), votes.labels, votes.shares)
+        candidates = (vectors, labels, factors)
+        _search(own, candidates, places, float(sharpness), votes.labels, votes.shares)
         return inside + corner, votes
 
     tiles = [t for t in product(*(chunks(n, _TILE_SIDE) for n in band.shape)) if band[t].any()]
@@ -89,13 +96,13 @@ def _number_reached(centres: np.ndarray, steps: np.ndarray, size: int) -> np.nda
 @kernel
 def _search(
     target: np.ndarray,
-    vectors: np.ndarray,
-    labels: np.ndarray,
+    library: tuple[np.ndarray, np.ndarray, np.ndarray],
     places: tuple[np.ndarray, np.ndarray, np.ndarray],
     sharpness: float,
     winners: np.ndarray,
     shares: np.ndarray,
 ) -> None:
+    vectors, labels, factors = library
     rows, centres, steps = places
     _, atlases, width = vectors.shape
     distances = np.empty(len(steps) * atlases, np.float32)
@@ -109,6 +116,6 @@ def _search(
                 distance = 0
                 for byte in range(0, width, VECTOR_STEP):
                     distance += squared_distance_32(target, n * width + byte, vectors, there + byte)
-                distances[np.uint64(step * atlases + atlas)] = distance
+                distances[np.uint64(step * atlases + atlas)] = distance * factors[n, atlas]
                 candidates[np.uint64(step * atlases + atlas)] = labels[row, atlas]
         tally(distances, candidates, sharpness, totals, winners[n], shares[n])

@@ -1,6 +1,8 @@
 """Where voxels lie."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import product
 
 import numpy as np
@@ -31,6 +33,14 @@ def bounding_box(mask: np.ndarray) -> Box | None:
     return tuple(slice(int(span[0]), int(span[-1]) + 1) for span in spans)
 
 
+def hull(boxes: Iterable[Box]) -> Box:
+    """The smallest box around some boxes."""
+    return tuple(
+        slice(min(span.start for span in spans), max(span.stop for span in spans))
+        for spans in zip(*boxes, strict=True)
+    )
+
+
 def overlap(first: Box, second: Box) -> tuple[Box, Box]:
     """What two boxes share, as a box within each. Both are empty if the boxes lie apart."""
     starts = [max(a.start, b.start) for a, b in zip(first, second, strict=True)]
@@ -56,7 +66,7 @@ class Grid:
         linear = np.diag(np.broadcast_to(spacing_mm, 3))
         return cls(tuple(int(n) for n in np.asarray(shape)), affine_of(linear, origin_mm))
 
-    @property
+    @cached_property
     def spacing_mm(self) -> np.ndarray:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
@@ -81,13 +91,16 @@ class Grid:
         """The eight outer corners, half a voxel beyond the outermost centres."""
         return self.to_mm(list(product(*((-0.5, n - 0.5) for n in self.shape))))
 
-    @property
+    @cached_property
     def is_regular(self) -> bool:
-        return bool(np.allclose(self.affine[:3, :3], np.diag(self.spacing_mm), rtol=0, atol=1e-9))
+        return bool(np.abs(self.affine[:3, :3] - np.diag(self.spacing_mm)).max() < 1e-9)
 
     @property
     def whole(self) -> Box:
         return tuple(slice(0, n) for n in self.shape)
+
+    def matches(self, other: "Grid") -> bool:
+        return self.shape == other.shape and np.abs(self.affine - other.affine).max() < 1e-9
 
     def to_mm(self, indices: ArrayLike) -> np.ndarray:
         return transform_points(self.affine, indices)

@@ -46,3 +46,16 @@ def to_bytes(scan: Scan, window: Window) -> Scan:
 
     thread_map(convert, chunks(len(result), max(2**19 // result[0].size, 1)))
     return Scan(result, scan.grid)
+
+
+def matched(scan: Scan, reference: Scan, samples: np.ndarray) -> Scan:
+    """Bytes remapped so that their quantiles at the flat indices `samples` are the reference's."""
+    if not len(samples):
+        return scan
+    shares = np.linspace(0, 1, 11) * 0.96 + 0.02
+    own, wanted = (
+        np.sort(image.voxels.ravel()[samples])[(shares * len(samples)).astype(int)]
+        for image in (scan, reference)
+    )
+    levels = np.interp(np.arange(256), [-1, *own, 256], [reference.voxels.min(), *wanted, 255])
+    return Scan((levels + 0.5).astype(np.uint8).take(scan.voxels), scan.grid)

@@ -56,6 +56,8 @@ def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
 
 def rescale_scan(scan: Scan, grid: Grid) -> Scan:
     """`rescale` that keeps bytes as bytes."""
+    if grid.matches(scan.grid):
+        return Scan(np.ascontiguousarray(scan.voxels), grid)
     voxels = rescale(scan.voxels, scan.grid, grid)
     return Scan((voxels + 0.5).astype(np.uint8) if scan.voxels.dtype == np.uint8 else voxels, grid)
 

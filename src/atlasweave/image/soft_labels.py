@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.image.grid import Box, Grid, bounding_box, overlap
+from atlasweave.image.grid import Box, Grid, bounding_box, hull, overlap
 from atlasweave.image.resample import rescale
 from atlasweave.image.volumes import OUTSIDE, LabelMap
 from atlasweave.runtime.kernels import kernel
@@ -67,8 +67,29 @@ class SoftLabels:
             np.maximum(best[region.box], region.values, out=best[region.box])
         return LabelMap(voxels, self.grid)
 
+    def blended(self, other: "SoftLabels") -> "SoftLabels":
+        """The mean with another map on the same grid. A structure that one lacks is kept whole."""
+        regions = other.regions | self.regions
+        for index in self.regions.keys() & other.regions.keys():
+            first, second = self.regions[index], other.regions[index]
+            box = hull([first.box, second.box])
+            regions[index] = Region(box, (first.within(box) + second.within(box)) / 2)
+        return SoftLabels(self.grid, regions)
+
+    def dice(self, other: "SoftLabels") -> dict[int, float]:
+        """The overlap of what is likelier than not, for each of the other map's structures."""
+        scores = {}
+        for index, theirs in other.regions.items():
+            own, wanted = self.regions.get(index), theirs.values > 0.5
+            shared = np.count_nonzero(wanted & (own.within(theirs.box) > 0.5)) if own else 0
+            sizes = np.count_nonzero(wanted) + (np.count_nonzero(own.values > 0.5) if own else 0)
+            scores[index] = 2 * shared / max(sizes, 1)
+        return scores
+
     def resampled(self, grid: Grid) -> "SoftLabels":
         """The same probabilities on another grid of the same frame."""
+        if grid.matches(self.grid):
+            return self
 
         def move(region: Region) -> Region | None:
             padded = self.grid.grow(region.box, self.grid.spacing_mm + grid.spacing_mm)

@@ -45,6 +45,6 @@ def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
 
 # Each takes (first, byte offset, second, byte offset), of C-contiguous uint8 arrays.
 absolute_distance_32 = _byte_distance(32, squared=False)
-absolute_distance_64 = _byte_distance(64, squared=False)
+absolute_distance_16 = _byte_distance(16, squared=False)
 squared_distance_16 = _byte_distance(16, squared=True)
 squared_distance_32 = _byte_distance(32, squared=True)

@@ -1,0 +1,191 @@
+"""What the corrector knows about a voxel near the boundary of one structure."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
+from atlasweave.image.filters import gaussian
+from atlasweave.image.offsets import cube_offsets
+from atlasweave.image.soft_labels import SoftLabels
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.kernels import inlined, kernel
+
+_CUBE = cube_offsets(1)
+_LENGTHS = np.abs(_CUBE).sum(axis=1)
+_FACES = _CUBE[_LENGTHS == 1]
+_STAR = np.vstack([_FACES, _CUBE[_LENGTHS == 3] / np.sqrt(3)])
+
+# Far probes and positions would let the network learn the few atlases by heart.
+_RAW, _SMOOTH, _OWN, _NEAR, _FAR, _RIVALS = range(6)
+_PROBES = [(_RAW, _CUBE[_LENGTHS > 0]), (_SMOOTH, 3 * _STAR), (_OWN, _FACES), (_NEAR, 3.5 * _FACES)]
+"""Offsets in units, by channel."""
+_PROFILE = [
+    *((_RAW, step) for step in (-3, -2, -1.3, -0.6, 0.6, 1.3, 2, 3)),
+    *((_SMOOTH, step) for step in (-7, -4.5, 4.5, 7)),
+    *((channel, step) for channel in (_NEAR, _RIVALS) for step in (-2.5, 2.5)),
+]
+"""Steps along the boundary's normal, in units, with their channels."""
+_GREY = 32
+"""Grey levels per unit of a feature."""
+
+
+@dataclass(frozen=True, eq=False)
+class Scene:
+    """A byte scan and what is believed about it, all on one grid."""
+
+    scan: Scan
+    current: SoftLabels
+    earlier: Sequence[SoftLabels]
+    unit_mm: float
+    """The length by which all sizes here are scaled."""
+    reach: float
+    """How far a boundary may move, in units."""
+
+    @cached_property
+    def images(self) -> list[np.ndarray]:
+        """The image, raw and at two scales, its texture, and the probability of any structure."""
+        unit = self.unit_mm / self.scan.grid.spacing_mm
+        raw = self.scan.voxels * np.float32(1 / _GREY)
+        smooth = gaussian(raw, 0.8 * unit)
+        texture = gaussian(np.abs(raw - smooth), 1.2 * unit)
+        return [raw, smooth, gaussian(smooth, 2 * unit), texture, self.current.total()]
+
+
+class Evidence:
+    """The voxels that may change sides for one structure, and their features."""
+
+    def __init__(self, scene: Scene, index: int) -> None:
+        region, whole = scene.current.regions[index], scene.scan.grid
+        region = region.trimmed(0.05 * region.values.max()) or region
+        self.box = whole.grow(region.box, (scene.reach + 2) * scene.unit_mm)
+        self.probability = scene.current.regions[index].within(self.box)
+        self._scene, self._index, self._grid = scene, index, whole.crop(self.box)
+        self._unit = scene.unit_mm / whole.spacing_mm
+        self._peak = float(self.probability.max())
+        self._inside = self.probability >= 0.5 * self._peak
+        self._depth = self._signed_depth()
+        near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(scene.reach)
+        doubtful = (self.probability > 0.03) & (self.probability < 0.95)
+        self.voxels = np.argwhere(near | doubtful)
+
+    def features(self, rows: slice | np.ndarray) -> np.ndarray:
+        """One float32 row for each of `voxels[rows]`."""
+        channels = self._channels
+        voxels = self.voxels[rows]
+        # A probe that leaves a thick slice at all lands in the next one.
+        offsets = np.vstack([own * self._unit for _, own in _PROBES])
+        offsets = np.sign(offsets) * np.maximum(np.rint(np.abs(offsets)), 1)
+        owners = np.concatenate([np.full(len(own), channel) for channel, own in _PROBES])
+        probes = np.column_stack([owners, offsets]).astype(np.int64)
+        sampled = len(channels) + len(probes) + 4 + len(_PROFILE)
+        result = np.empty((len(voxels), sampled + 6), np.float32)
+        profile = np.array(_PROFILE, np.float32)
+        _sample(channels, voxels, probes, profile, self._unit.astype(np.float32), result)
+        corner = np.array([span.start for span in self.box])
+        beyond = np.array(self._scene.scan.grid.shape) - 1 - corner
+        # Labels often stop short of the first and last slices.
+        result[:, sampled : sampled + 3] = np.minimum(voxels + corner, 3)
+        result[:, sampled + 3 :] = np.minimum(beyond - voxels, 3)
+        return result
+
+    def _signed_depth(self) -> np.ndarray:
+        reach = self._scene.reach + 3
+        sides = [
+            euclidean_distance(seeds, spacing_mm=1 / self._unit, reach_mm=reach)
+            for seeds in (~self._inside, self._inside)
+        ]
+        return sides[0] - sides[1]
+
+    @cached_property
+    def _channels(self) -> np.ndarray:
+        scene, box, unit, own = self._scene, self.box, self._unit, self.probability
+        raw, smooth, broad, texture, anything = (image[box] for image in scene.images)
+        core = self._inside & (self._depth >= min(2.0, 0.5 * self._depth.max()))
+        core &= own >= 0.9 * own[core].max()
+        ring = ~self._inside & (self._depth > -scene.reach)
+        level = np.median(_thinned(smooth[core]))
+        grey = (smooth * (_GREY / 4)).astype(np.uint8)
+        likeness = _odds(grey[self._inside], own[self._inside], grey[ring])[grey]
+        near, far = gaussian(own, 1.2 * unit), gaussian(own, 3 * unit)
+        local = gaussian(own * (smooth - level), 3 * unit) / (far + np.float32(0.02))
+        outside = ~self._inside & (self._depth < -1.5) & (own < 0.1)
+        paths = [
+            geodesic_distance(smooth, seeds, spacing_mm=0.25 / unit, gamma=3, sweeps=1, reach_mm=8)
+            for seeds in (core, outside)
+        ]
+        regions = [belief.regions.get(self._index) for belief in scene.earlier]
+        earlier = [region.within(box) if region else np.zeros_like(own) for region in regions]
+        channels = [raw - level, smooth - level, own, near, far, anything - own, broad - level]
+        channels += [self._depth, texture, local, likeness, gaussian(likeness, 1.5 * unit)]
+        channels += [np.abs(smooth - level - local), *map(np.sqrt, paths), np.sqrt(own), *earlier]
+        return np.stack(channels)
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    return values[:: len(values) // 5000 + 1]
+
+
+def _odds(inside: np.ndarray, weights: np.ndarray, outside: np.ndarray) -> np.ndarray:
+    """For each grey level, how much commoner it is inside the structure than just outside."""
+    counts = np.stack([np.bincount(inside, weights, 64), np.bincount(outside, minlength=64)])
+    shares = gaussian(counts[None] / (counts.sum(axis=1, keepdims=True) + 1), (0, 0, 0.8))[0]
+    return shares[0] / (shares.sum(axis=0) + np.float32(2e-3))
+
+
+@inlined
+def _clamp(index: int, size: int) -> np.uint64:
+    return np.uint64(min(max(index, 0), size - 1))
+
+
+@kernel
+def _sample(
+    channels: np.ndarray,
+    voxels: np.ndarray,
+    probes: np.ndarray,
+    profile: np.ndarray,
+    unit: np.ndarray,
+    result: np.ndarray,
+) -> None:
+    count, ni, nj, nk = channels.shape
+    flat = channels.ravel()
+    jumps = ((probes[:, 0] * ni + probes[:, 1]) * nj + probes[:, 2]) * nk + probes[:, 3]
+    ri, rj, rk = probes[:, 1].max(), probes[:, 2].max(), probes[:, 3].max()
+    for n in range(len(voxels)):
+        i, j, k = voxels[n, 0], voxels[n, 1], voxels[n, 2]
+        row, at = result[n], (i * nj + j) * nk + k
+        for channel in range(count):
+            row[channel] = flat[np.uint64(at + channel * ni * nj * nk)]
+        if ri <= i < ni - ri and rj <= j < nj - rj and rk <= k < nk - rk:
+            for probe in range(len(probes)):
+                row[np.uint64(count + probe)] = flat[np.uint64(at + jumps[probe])]
+        else:
+            for probe in range(len(probes)):
+                row[np.uint64(count + probe)] = channels[
+                    np.uint64(probes[probe, 0]),
+                    _clamp(i + probes[probe, 1], ni),
+                    _clamp(j + probes[probe, 2], nj),
+                    _clamp(k + probes[probe, 3], nk),
+                ]
+        i0, j0, k0 = _clamp(i - 1, ni), _clamp(j - 1, nj), _clamp(k - 1, nk)
+        i1, j1, k1 = _clamp(i + 1, ni), _clamp(j + 1, nj), _clamp(k + 1, nk)
+        di = dj = dk = np.float32(0)
+        for channel in (_NEAR, _FAR):
+            di += channels[channel, i1, j, k] - channels[channel, i0, j, k]
+            dj += channels[channel, i, j1, k] - channels[channel, i, j0, k]
+            dk += channels[channel, i, j, k1] - channels[channel, i, j, k0]
+        di, dj, dk = di * unit[0], dj * unit[1], dk * unit[2]
+        length = np.sqrt(di * di + dj * dj + dk * dk) + np.float32(1e-4)
+        di, dj, dk = di / length, dj / length, dk / length
+        column = count + len(probes)
+        row[column], row[column + 1], row[column + 2], row[column + 3] = di, dj, dk, length
+        for step in range(len(profile)):
+            far = profile[step, 1]
+            row[np.uint64(column + 4 + step)] = channels[
+                np.uint32(profile[step, 0]),
+                _clamp(np.int32(i + 0.5 + far * di * unit[0]), ni),
+                _clamp(np.int32(j + 0.5 + far * dj * unit[1]), nj),
+                _clamp(np.int32(k + 0.5 + far * dk * unit[2]), nk),
+            ]

@@ -1,0 +1,63 @@
+"""From a scan to the atlases' fused opinion: correspond, select, align and fuse."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from atlasweave.alignment.deformable import LEVELS, Aligner
+from atlasweave.image.resample import Warp
+from atlasweave.image.soft_labels import SoftLabels
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.library import Library
+from atlasweave.library.settings import Settings
+from atlasweave.pipeline.auto.fuse import Aligned, fuse
+from atlasweave.pipeline.auto.options import AutoOptions
+from atlasweave.pipeline.auto.regions import AtlasRegion, Placed, View, expected_box
+from atlasweave.pipeline.execution import spread
+from atlasweave.pipeline.locate import locate
+from atlasweave.pipeline.task import Target
+
+
+@dataclass(frozen=True, eq=False)
+class Draft:
+    view: View
+    affines: dict[str, np.ndarray]
+    """Of the atlases that voted, best first."""
+    beliefs: tuple[SoftLabels, ...]
+    """What each stage so far has made of the scan. The last is the best."""
+    likeness: np.ndarray
+    """Measures of how well the scan resembles the library, each higher for a better match."""
+
+    def placed(self, library: Library) -> list[Placed]:
+        atlases = {atlas.name: atlas for atlas in library.atlases}
+        return [
+            Placed(AtlasRegion.of(atlases[name], library.settings), affine)
+            for name, affine in self.affines.items()
+        ]
+
+
+def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft | None:
+    """None if the labelled region is out of view."""
+    settings = library.settings
+    location = locate(library, target)
+    chosen = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])[
+        : options.atlases
+    ]
+    affines = {atlas.name: location.affines[atlas.name] for atlas in chosen}
+    placed = [Placed(AtlasRegion.of(atlas, settings), affines[atlas.name]) for atlas in chosen]
+    box = expected_box(target.scan.grid, placed, settings)
+    if box is None:
+        return None
+    view = View.of(target.scan, box, settings)
+    aligner = Aligner(view.fine, settings.medium_mm, LEVELS if options.deformable else ())
+    tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
+    warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
+    aligned = [Aligned(own.region, warp) for own, warp in zip(placed, warps, strict=True)]
+    likeness = np.array([location.agreement, np.mean([location.fits[name] for name in affines])])
+    return Draft(view, affines, fuse(view, aligned, settings, options), likeness)
+
+
+def _align(aligner: Aligner, settings: Settings, task: tuple[Atlas, np.ndarray]) -> Warp:
+    region = AtlasRegion.of(task[0], settings)
+    return aligner.align(region.view.fine, Warp(task[1]), focus=region.focus)

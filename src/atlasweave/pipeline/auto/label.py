@@ -1,0 +1,33 @@
+"""Labelling one scan."""
+
+from atlasweave.fusion.graph_cut import graph_cut
+from atlasweave.image.soft_labels import SoftLabels
+from atlasweave.library.library import Library
+from atlasweave.pipeline.auto.draft import make_draft
+from atlasweave.pipeline.auto.finish import largest_pieces
+from atlasweave.pipeline.auto.model import Model
+from atlasweave.pipeline.auto.options import AutoOptions
+from atlasweave.pipeline.auto.rounds import revisited, rounds_of
+from atlasweave.pipeline.auto.trust import doubts_about, signs_of
+from atlasweave.pipeline.task import Estimate, Target
+
+
+def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
+    model = Model.from_arrays(library.learned.arrays)
+    draft = make_draft(library, target, options)
+    if draft is None:
+        doubt = "The library's structures seem to lie outside this scan."
+        return Estimate(SoftLabels(target.scan.grid, {}), (), doubts=(doubt,))
+    steps = zip(rounds_of(library.settings), model.networks[: options.corrections], strict=False)
+    for number, (step, network) in enumerate(steps):
+        if number:
+            draft = revisited(draft, library, model.revisited if options.revisit else ())
+        draft = step.corrected(draft, network)
+    belief = largest_pieces(draft.beliefs[-1], model.in_one_piece if options.clean_up else ())
+    confidence = model.trust.confidence(signs_of(belief, draft.beliefs[0])) if model.trust else {}
+    if options.smoothness:
+        fine = draft.view.fine
+        cut = graph_cut(belief.resampled(fine.grid), fine, smoothness=options.smoothness)
+        belief = SoftLabels.of(cut)
+    doubts = doubts_about(draft.likeness, confidence, model.trust)
+    return Estimate(belief, tuple(draft.affines), confidence, doubts)

@@ -1,0 +1,40 @@
+"""What `auto` has learned, and how it is stored as plain arrays."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.fusion.network import Network
+from atlasweave.library.atlas import Arrays
+from atlasweave.pipeline.auto.trust import Trust
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    networks: tuple[Network, ...] = ()
+    """One for each round of the corrector that proved to help."""
+    revisited: tuple[int, ...] = ()
+    """The structures that gain from a second alignment."""
+    in_one_piece: tuple[int, ...] = ()
+    """The structures that gain from keeping only their largest piece."""
+    trust: Trust | None = None
+
+    def arrays(self) -> Arrays:
+        parts = {f"round{n}": network.arrays() for n, network in enumerate(self.networks)}
+        parts["trust"] = vars(self.trust) if self.trust else {}
+        parts["structures"] = {
+            "revisited": np.array(self.revisited, int),
+            "in_one_piece": np.array(self.in_one_piece, int),
+        }
+        return {f"{part}-{name}": own for part in parts for name, own in parts[part].items()}
+
+    @classmethod
+    def from_arrays(cls, arrays: Arrays) -> "Model":
+        parts: dict[str, dict[str, np.ndarray]] = {}
+        for key, array in arrays.items():
+            part, name = key.split("-")
+            parts.setdefault(part, {})[name] = array
+        chosen = {name: tuple(own.tolist()) for name, own in parts.pop("structures", {}).items()}
+        trust = Trust(**parts.pop("trust")) if "trust" in parts else None
+        networks = tuple(Network.from_arrays(parts[name]) for name in sorted(parts))
+        return cls(networks, trust=trust, **chosen)

@@ -1,0 +1,100 @@
+"""How far to believe a result, judged by the atlases' own out-of-fold results."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.image.soft_labels import SoftLabels
+
+_RIDGE = 0.05
+_LEAST_AGREEMENT = 0.05
+"""Scans of another anatomy stay below this share of agreeing forest votes."""
+_DOUBTFUL_SHARE = 0.75
+"""Of the usual Dice."""
+
+Signs = Mapping[int, np.ndarray]
+"""For each structure found: its log volume, then measures that rise with its Dice."""
+
+
+def signs_of(final: SoftLabels, majority: SoftLabels) -> Signs:
+    """How crisp each structure is, and how well the aligned atlases' plain vote bears it out."""
+    votes, signs = majority.resampled(final.grid).regions, {}
+    for index, region in final.regions.items():
+        chosen = region.values > 0.5
+        if size := np.count_nonzero(chosen):
+            crispness = 2 * region.values[chosen].sum() / (size + region.values.sum())
+            support = 0.0
+            if vote := votes.get(index):
+                support = 2 * vote.within(region.box)[chosen].sum() / (size + vote.values.sum())
+            signs[index] = np.array([np.log(size * final.grid.voxel_ml), crispness, support])
+    return signs
+
+
+@dataclass(frozen=True, eq=False)
+class Trust:
+    """Dice as each structure's usual one, plus a linear term in how its signs differ from usual."""
+
+    usual_dice: np.ndarray
+    usual_signs: np.ndarray
+    slopes: np.ndarray
+    likeness: np.ndarray
+    """The atlases' likenesses to the rest of the library, one row each."""
+
+    @classmethod
+    def fit(
+        cls,
+        signs: Sequence[Signs],
+        dice: Sequence[Mapping[int, float]],
+        likeness: np.ndarray,
+        structure_count: int,
+    ) -> "Trust | None":
+        rows = [
+            (index, scores[index], *own[index])
+            for own, scores in zip(signs, dice, strict=True)
+            for index in own.keys() & scores.keys()
+        ]
+        if not rows:
+            return None
+        table = np.array(rows)
+        indices, values = table[:, 0].astype(int), table[:, 1:]
+        usual = np.tile(np.median(values, axis=0), (structure_count + 1, 1))
+        for index in np.unique(indices):
+            usual[index] = np.median(values[indices == index], axis=0)
+        changes = _changes(values[:, 1:], usual[indices, 1:])
+        spread = changes.T @ changes
+        ridge = np.diag(_RIDGE * spread.diagonal() + 1e-4)
+        slopes = np.linalg.solve(spread + ridge, changes.T @ (values[:, 0] - usual[indices, 0]))
+        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), likeness)
+
+    def confidence(self, signs: Signs) -> dict[int, float]:
+        """The Dice to expect of each structure that was found."""
+        expected = {
+            index: self.usual_dice[index] + _changes(own, self.usual_signs[index]) @ self.slopes
+            for index, own in signs.items()
+        }
+        return {index: float(np.clip(dice, 0, 0.99)) for index, dice in expected.items()}
+
+
+def doubts_about(
+    likeness: np.ndarray, confidence: Mapping[int, float], trust: Trust | None
+) -> tuple[str, ...]:
+    """Reasons to distrust a whole scan's labels."""
+    if likeness[0] < _LEAST_AGREEMENT:
+        return (
+            "The scan is unlike the library: the atlases do not agree on where they lie in it.",
+        )
+    if trust and confidence:
+        expected, usual = (
+            np.mean(list(confidence.values())),
+            trust.usual_dice[list(confidence)].mean(),
+        )
+        if expected < _DOUBTFUL_SHARE * usual:
+            return (f"Its expected Dice is {expected:.2f}, against {usual:.2f} for the atlases.",)
+    return ()
+
+
+def _changes(signs: np.ndarray, usual: np.ndarray) -> np.ndarray:
+    changes = signs - usual
+    changes[..., 0] = np.clip(changes[..., 0], -2, 0)  # too small is a bad sign; large is not
+    return changes
