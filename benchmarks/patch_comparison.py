@@ -160,7 +160,7 @@ def paper(arguments):
 def spoiled(arguments):
     shifts, rows = (0, 10, 20, 40), []
     for name in (own for own in arguments.sets if own != "hippocampus"):  # its crops are 35 mm wide
-        study = Study(arguments, name)
+        study = Study(arguments, name, scans=2 if name == "abdomen" else 5)
         for method in ("geodesic", "window"):
             runs = [study.run(method, misalignment_mm=float(mm)) for mm in shifts]
             rows.append([name, method, *(f"{means(own).mean():.3f}" for own in runs)])
@@ -171,7 +171,7 @@ def spoiled(arguments):
 def exact(arguments):
     rows = []
     for name in (own for own in arguments.sets if own != "cardiac"):
-        study = Study(arguments, name, scans=4, reduced=False)
+        study = Study(arguments, name, scans=2 if name == "abdomen" else 5, reduced=False)
         results = {"geodesic": (fast := study.run("geodesic", audit=True))}
         if name == "hippocampus":
             results["geodesic, exact search"] = study.run("geodesic", recall=1)

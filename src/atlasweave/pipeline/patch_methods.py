@@ -25,10 +25,12 @@ from atlasweave.pipeline.patch_options import (
     WindowOptions,
 )
 from atlasweave.pipeline.patch_pyramid import (
+    Context,
     Pyramid,
     coordinate_context,
     disputes,
     distance_context,
+    measured_from,
     radii,
     stencil_of,
 )
@@ -51,15 +53,18 @@ def _by_distances(
     context = distance_context(
         reach_mm=options.reach_mm or 6 * coarse_mm, erosion_mm=coarse_mm / 2, gamma=gamma
     )
-    by_coordinates = rough is None and options.start == "coordinates"
-    if by_coordinates:
-        estimate = _by_coordinates(pyramid, None, levels=1)
     examples = pyramid.examples(context, pyramid.grids)
     alpha = choose_alpha(pyramid, context, examples[0]) if options.alpha is None else options.alpha
-    if not by_coordinates:
-        place = context(aligned.target, rough or pyramid.intersection())
-        doubt = disputes(rough.resampled(coarsest) if rough else pyramid.vote())
-        estimate = pyramid.refine(doubt, place, examples[0], alpha)
+    if rough:
+        place = context(aligned.target, rough)
+        estimate = pyramid.refine(disputes(rough.resampled(coarsest)), place, examples[0], alpha)
+    elif options.start == "intersection":
+        # It lies inside each atlas's structures, so the atlases measure from it too.
+        fixed = measured_from(pyramid.intersection(), context)
+        estimate = _by_fixed_context(pyramid, fixed, options.alpha, pyramid.vote(), levels=1)
+    else:
+        given = options.coordinate_alpha
+        estimate = _by_fixed_context(pyramid, coordinate_context, given, pyramid.vote(), levels=1)
     for level, grid in enumerate(pyramid.grids):
         if level or not finer:
             place, doubt = context(aligned.target, estimate), pyramid.boundaries(estimate, grid)
@@ -69,22 +74,24 @@ def _by_distances(
     return estimate
 
 
-def _coordinates(
+def _by_coordinates(
     aligned: Aligned, rough: SoftLabels | None, settings: Settings, options: CoordinateOptions
 ) -> SoftLabels:
+    """`coordinates`: position in the aligned frame as context, at every level."""
     pyramid = Pyramid.of(aligned, settings, options)
-    return _by_coordinates(pyramid, rough, len(pyramid.grids))
+    start = rough.resampled(pyramid.grids[0]) if rough else pyramid.vote()
+    alpha, levels = options.coordinate_alpha, len(pyramid.grids)
+    return _by_fixed_context(pyramid, coordinate_context, alpha, start, levels=levels)
 
 
-def _by_coordinates(pyramid: Pyramid, rough: SoftLabels | None, levels: int) -> SoftLabels:
-    """Position in the aligned frame as context, over the coarsest `levels`."""
+def _by_fixed_context(
+    pyramid: Pyramid, context: Context, alpha: float | None, estimate: SoftLabels, *, levels: int
+) -> SoftLabels:
+    """Refine over the coarsest `levels`, with a context that does not depend on the estimate."""
     grids = pyramid.grids[:levels]
-    examples = pyramid.examples(coordinate_context, grids)
-    alpha = pyramid.options.coordinate_alpha
-    if alpha is None:
-        alpha = choose_alpha(pyramid, coordinate_context, examples[0])
-    estimate = rough.resampled(grids[0]) if rough else pyramid.vote()
-    place = coordinate_context(pyramid.aligned.target, estimate)
+    examples = pyramid.examples(context, grids)
+    alpha = choose_alpha(pyramid, context, examples[0]) if alpha is None else alpha
+    place = context(pyramid.aligned.target, estimate)
     for level, grid in enumerate(grids):
         doubt = pyramid.boundaries(estimate, grid) if level else disputes(estimate)
         estimate = pyramid.refine(doubt, place, examples[level], alpha)
@@ -131,7 +138,7 @@ def _segment(
 METHODS: dict[str, Callable[..., Estimate]] = {
     "geodesic": partial(_segment, _by_distances),
     "euclidean": partial(_segment, _by_distances),
-    "coordinates": partial(_segment, _coordinates),
+    "coordinates": partial(_segment, _by_coordinates),
     "window": partial(_segment, _by_window),
 }
 

@@ -55,6 +55,11 @@ def distance_context(*, reach_mm: float, erosion_mm: float, gamma: float | None)
     return measure
 
 
+def measured_from(seeds: SoftLabels, context: Context) -> Context:
+    """The same kind of context, from the same seeds in every scan."""
+    return lambda scan, _: context(scan, seeds)
+
+
 def radii(radius: int, grid: Grid, *, thin: bool = True) -> np.ndarray:
     """A radius in voxels along each axis, which shrinks as the axis's voxels grow."""
     spacing = grid.spacing_mm
@@ -80,9 +85,8 @@ class Pyramid:
     def of(cls, aligned: Aligned, settings: Settings, options: CoordinateOptions) -> "Pyramid":
         native = aligned.target.grid
         finest_mm = native.spacing_mm.min()
-        levels = options.levels or int(
-            np.clip(1 + np.log2(settings.region_mm / 12 / finest_mm), 1, 3)
-        )
+        coarsest_mm = min(settings.region_mm / 12, 5.7 * settings.fine_mm)
+        levels = options.levels or int(np.clip(1 + np.log2(coarsest_mm / finest_mm), 1, 3))
         grids = [*(native.coarsened(finest_mm * 2**n) for n in range(levels - 1, 0, -1)), native]
         coarse = thread_map(partial(_labels_on, grid=grids[0]), aligned.labels)
         return cls(aligned, grids, coarse, options, settings.seed)
