@@ -73,8 +73,9 @@ def spread(
     """Apply a picklable function to each item, on the cluster in force or else on threads.
 
     Results are in the items' order. Work that is spread again inside an item stays where the
-    item runs, and reports no progress of its own. `at_once` bounds this machine's memory: with
-    more threads than that, each item gets several. `recover` turns an item's error into a result.
+    item runs, and only a lone item reports progress of its own. `at_once` bounds this machine's
+    memory: with more threads than that, each item gets several. `recover` turns an item's error
+    into a result.
     """
     if _client.get() is None:
         return spread_here(title, function, items, at_once=at_once, recover=recover)
@@ -90,16 +91,16 @@ def spread_here(
     recover: Callable[[Item, Exception], Result] | None = None,
 ) -> list[Result]:
     """`spread` on this machine's threads. Work spread inside an item may go to the cluster."""
+    work, threads = list(items), thread_count()
 
     def run(item: Item) -> Result:
         try:
-            return _quietly(function, item)
+            return function(item) if len(work) == 1 else _quietly(function, item)
         except Exception as error:
             if recover is None:
                 raise
             return recover(item, error)
 
-    work, threads = list(items), thread_count()
     if at_once is None or min(threads, len(work)) <= at_once:
         return tracked_map(title, run, work)
 
