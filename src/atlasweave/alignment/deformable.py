@@ -16,7 +16,7 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets, flat_offsets
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
 from atlasweave.image.volumes import LabelMap, Scan
-from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.simd import absolute_distance_32
 
 
@@ -102,6 +102,7 @@ def shift_costs(
     """
     pairs = np.indices(cell)[..., ::2].reshape(3, -1).T
     pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]  # neighbouring rows say much the same
+    pairs = np.resize(pairs, (-(-len(pairs) // 4) * 4, 3))  # the kernel takes four at a time
     costs = np.zeros((*weights.shape, *(2 * reach + 1)), np.float32)
     corners = np.indices(weights.shape).reshape(3, -1).T * cell
 
@@ -127,14 +128,27 @@ def _compare_cells(
 ) -> None:
     target, target_corners, target_pairs = fixed
     moving, moving_corners, moving_pairs = moved
+    totals = np.empty(len(shifts), np.int32)
     for cell in range(len(weights)):
         if weights[cell] == 0:
             continue
+        totals[:] = 0
+        for n in range(0, len(target_pairs), 4):
+            here = _four(target_pairs, n, target_corners[cell])
+            a, b, c, d = _four(moving_pairs, n, moving_corners[cell])
+            for shift in range(len(shifts)):
+                by = shifts[shift]
+                there = a + by, b + by, c + by, d + by
+                totals[shift] += absolute_distance_32(target, here, moving, there)
         for shift in range(len(shifts)):
-            here, there = target_corners[cell], moving_corners[cell] + shifts[shift]
-            total = np.int32(0)
-            for pair in range(len(target_pairs)):
-                total += absolute_distance_32(
-                    target, here + target_pairs[pair], moving, there + moving_pairs[pair]
-                )
-            costs[cell, shift] = np.float32(total) * weights[cell]
+            costs[cell, shift] = np.float32(totals[shift]) * weights[cell]
+
+
+@inlined
+def _four(offsets: np.ndarray, n: int, start: int) -> tuple[int, int, int, int]:
+    return (
+        start + offsets[n],
+        start + offsets[n + 1],
+        start + offsets[n + 2],
+        start + offsets[n + 3],
+    )

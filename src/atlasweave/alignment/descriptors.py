@@ -10,7 +10,7 @@ import numpy as np
 
 from atlasweave.image.offsets import flat_offsets
 from atlasweave.image.volumes import Scan
-from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.simd import absolute_distance_16
 
 CHANNELS = 16
@@ -59,18 +59,26 @@ def _pooled_differences(image: np.ndarray, steps: np.ndarray, pools: np.ndarray)
     scratch = np.zeros(size, np.uint16)
     for channel in range(len(steps)):
         step = steps[channel]
-        # Each pooling swaps the buffers; the last must end in the result.
-        source, sums = scratch, result[channel]
-        here, there = image[max(-step, 0) :], image[max(step, 0) :]
-        written = source[max(-step, 0) :]
-        for x in range(size - abs(step)):
-            written[x] = abs(np.int16(np.int16(here[x]) - np.int16(there[x])))
-        for pool in pools:
-            middle, after, written = source[pool:], source[2 * pool :], sums[pool:]
-            for x in range(size - 2 * pool):
-                written[x] = source[x] + middle[x] + after[x]
-            source, sums = sums, source
+        here, there = max(-step, 0), max(step, 0)
+        _subtract(image[here : size - there], image[there:], scratch[here:])
+        _pool(scratch, pools[0], result[channel])
+        _pool(result[channel], pools[1], scratch)
+        _pool(scratch, pools[2], result[channel])
     return result
+
+
+@kernel
+def _subtract(first: np.ndarray, second: np.ndarray, result: np.ndarray) -> None:
+    for x in range(len(first)):
+        a, b = first[x], second[x]
+        result[x] = np.uint8(max(a, b) - min(a, b))
+
+
+@kernel
+def _pool(values: np.ndarray, stride: int, result: np.ndarray) -> None:
+    step = np.uint64(stride)
+    for x in range(np.uint64(len(values) - 2 * stride)):
+        result[x + step] = np.uint16(values[x] + values[x + step] + values[x + step + step])
 
 
 @kernel
@@ -84,7 +92,8 @@ def _normalise(
 ) -> None:
     noise, intensity_weight = np.float32(scales[0]), np.float32(scales[1])
     width = words.shape[2]
-    least, gain = np.empty(width, np.float32), np.empty(width, np.float32)
+    least, sums = np.empty(width, np.uint16), np.empty(width, np.uint16)
+    gain = np.empty(width, np.float32)
     packed = np.empty((4, width), np.uint32)
     image = padded.ravel()
     for i in range(words.shape[0]):
@@ -92,29 +101,37 @@ def _normalise(
             row = ((i + margins[0]) * padded.shape[1] + j + margins[1]) * padded.shape[2] + margins[
                 2
             ]
-            for k in range(width):
-                least[k], gain[k] = 65535, 0
-                value = np.float32(image[np.uint64(row + k)]) * intensity_weight
-                packed[0, k] = packed[1, k] = packed[2, k] = 0
-                packed[3, k] = np.uint32(np.int32(value)) * np.uint32(0x01010101)
+            least[:], sums[:] = 65535, 0
             for channel in range(12):
-                first = row + starts[channel]
+                first = np.uint64(row + starts[channel])
                 for k in range(width):
-                    value = np.float32(differences[channel // 2, np.uint64(first + k)])
-                    least[k] = value if value < least[k] else least[k]
-                    gain[k] += value
+                    value = differences[channel // 2, first + np.uint64(k)]
+                    least[k] = min(value, least[k])
+                    sums[k] += value >> 1
             for k in range(width):
-                gain[k] = np.float32(1) / (gain[k] * np.float32(1 / 12) - least[k] + noise)
-            for channel in range(12):
-                first, shift = row + starts[channel], np.uint32(1 << 8 * (channel % 4))
-                for k in range(width):
-                    value = np.float32(differences[channel // 2, np.uint64(first + k)])
-                    ratio = (value - least[k]) * gain[k]
-                    likeness = np.int32(np.float32(255) / (np.float32(1) + ratio * ratio))
-                    packed[channel // 4, k] += np.uint32(likeness) * shift
+                spread = np.float32(sums[k]) * np.float32(1 / 6) - np.float32(least[k])
+                gain[k] = np.float32(1) / (spread + noise)
+                grey = np.int32(np.float32(image[np.uint64(row + k)]) * intensity_weight)
+                packed[3, k] = np.uint32(grey) * np.uint32(0x01010101)
+            for word in range(3):
+                a, b = np.uint64(row + starts[4 * word]), np.uint64(row + starts[4 * word + 1])
+                c, d = np.uint64(row + starts[4 * word + 2]), np.uint64(row + starts[4 * word + 3])
+                for k in range(np.uint64(width)):
+                    packed[word, k] = (
+                        _likeness(differences[2 * word, a + k], least[k], gain[k])
+                        | _likeness(differences[2 * word, b + k], least[k], gain[k]) << 8
+                        | _likeness(differences[2 * word + 1, c + k], least[k], gain[k]) << 16
+                        | _likeness(differences[2 * word + 1, d + k], least[k], gain[k]) << 24
+                    )
             for k in range(width):
                 for word in range(4):
                     words[i, j, k, word] = packed[word, k]
+
+
+@inlined
+def _likeness(difference: np.uint16, least: np.uint16, gain: np.float32) -> np.int32:
+    ratio = np.float32(np.int32(difference - least)) * gain
+    return np.int32(np.float32(255) / (np.float32(1) + ratio * ratio))
 
 
 @kernel

@@ -6,10 +6,11 @@ Cells pass min-sum messages along each axis in turn, so every cell hears from al
 import numpy as np
 
 from atlasweave.image.offsets import cube_offsets
-from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.kernels import inlined, kernel
 
 _JUMPS = np.array([-2, -1, 1, 2])
 """How many steps the shifts of neighbouring cells may differ by, along each axis."""
+_LANES = 32
 _NEVER = np.float32(1e20)
 
 
@@ -23,6 +24,7 @@ def smooth_shifts(costs: np.ndarray, penalties: np.ndarray) -> np.ndarray:
     strides = np.array([sides[1] * sides[2], sides[2], 1])
     landings = cube_offsets(sides // 2).T[:, None] + _JUMPS[:, None]
     barred = np.where(np.abs(landings) > (sides // 2)[:, None, None], _NEVER, 0)
+    barred = np.pad(barred, ((0, 0), (0, 0), (0, -sides.prod() % _LANES)))
     for axis in (2, 1, 0):
         prices = barred + (penalties[axis][:, None] * _JUMPS**2)[..., None]
         chains = costs.reshape(int(np.prod(cells[:axis])), cells[axis], -1, sides.prod())
@@ -35,47 +37,48 @@ def _pass_messages(chains: np.ndarray, prices: np.ndarray, strides: np.ndarray) 
     """Replace costs by min-marginals along axis 1, up to a constant for each cell."""
     _, length, _, count = chains.shape
     margin = np.uint64(2 * strides[0])
-    buffers = np.zeros((4, count + 4 * strides[0]), np.float32)
+    message = np.zeros(prices.shape[2] + 4 * strides[0], np.float32)
+    first, second = np.zeros_like(message), np.zeros_like(message)
     forward = np.zeros((length, count), np.float32)
-    backward = np.zeros(count, np.float32)
     for outer in range(chains.shape[0]):
         for inner in range(chains.shape[2]):
-            for cell in range(length - 1):
-                for n in range(count):
-                    total = forward[cell, n] + chains[outer, cell, inner, n]
-                    buffers[0, margin + np.uint64(n)] = total
-                _relax(buffers, prices, strides, forward[cell + 1])
-            backward[:] = 0
-            for cell in range(length - 1, -1, -1):
-                for n in range(count):
-                    total = backward[n] + chains[outer, np.uint64(cell), inner, n]
-                    buffers[0, margin + np.uint64(n)] = total
-                    chains[outer, np.uint64(cell), inner, n] = total + forward[np.uint64(cell), n]
-                _relax(buffers, prices, strides, backward)
+            for turn in range(2 * length):
+                cell = np.uint64(turn if turn < length else 2 * length - 1 - turn)
+                if turn % length == 0:
+                    message[:] = 0
+                unshifted = message[margin + np.uint64(count // 2)]
+                if turn < length:
+                    for n in range(np.uint64(count)):
+                        forward[cell, n] = heard = message[margin + n] - unshifted
+                        first[margin + n] = heard + chains[outer, cell, inner, n]
+                else:
+                    for n in range(np.uint64(count)):
+                        total = message[margin + n] - unshifted + chains[outer, cell, inner, n]
+                        first[margin + n] = total
+                        chains[outer, cell, inner, n] = total + forward[cell, n]
+                _relax(first, prices, strides, np.intp(0), second)
+                _relax(second, prices, strides, np.intp(1), first)
+                _relax(first, prices, strides, np.intp(2), message)
 
 
 @kernel
 def _relax(
-    buffers: np.ndarray, prices: np.ndarray, strides: np.ndarray, message: np.ndarray
+    costs: np.ndarray, prices: np.ndarray, strides: np.ndarray, axis: int, result: np.ndarray
 ) -> None:
-    """The least that each shift of a neighbour can cost, given the costs in `buffers[0]`."""
-    margin = np.uint64(2 * strides[0])
-    for axis in range(3):
-        one = np.uint64(strides[axis])
-        for n in range(len(message)):
-            at = margin + np.uint64(n)
-            best = buffers[axis, at]
-            other = buffers[axis, at - one - one] + prices[axis, 0, n]
-            best = other if other < best else best
-            other = buffers[axis, at - one] + prices[axis, 1, n]
-            best = other if other < best else best
-            other = buffers[axis, at + one] + prices[axis, 2, n]
-            best = other if other < best else best
-            other = buffers[axis, at + one + one] + prices[axis, 3, n]
-            buffers[axis + 1, at] = other if other < best else best
-    unshifted = buffers[3, margin + np.uint64(len(message) // 2)]
-    for n in range(len(message)):
-        message[n] = buffers[3, margin + np.uint64(n)] - unshifted
+    """The least that each shift costs if a neighbour may jump to it along one axis."""
+    margin, one, own = np.uint64(2 * strides[0]), np.uint64(strides[axis]), np.uint64(axis)
+    for n in range(np.uint64(prices.shape[2])):
+        at = margin + n
+        near = _less(costs[at - one] + prices[own, 1, n], costs[at + one] + prices[own, 2, n])
+        far = _less(
+            costs[at - one - one] + prices[own, 0, n], costs[at + one + one] + prices[own, 3, n]
+        )
+        result[at] = _less(_less(near, far), costs[at])
+
+
+@inlined
+def _less(first: np.float32, second: np.float32) -> np.float32:
+    return first if first < second else second  # unlike min, this is one instruction
 
 
 @kernel

@@ -15,36 +15,52 @@ from numba.extending import intrinsic
 _INT32 = ir.IntType(32)
 
 
+def _load(context: Any, builder: Any, kind: Any, array: Any, offset: Any, width: int) -> Any:
+    address = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
+    pointer = builder.bitcast(address, ir.VectorType(ir.IntType(8), width).as_pointer())
+    return builder.load(pointer, align=1)
+
+
+def _joined(builder: Any, parts: list[Any]) -> Any:
+    while len(parts) > 1:
+        count = 2 * parts[0].type.count
+        order = ir.Constant(ir.VectorType(_INT32, count), list(range(count)))
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        parts = [builder.shuffle_vector(first, second, order) for first, second in pairs]
+    return parts[0]
+
+
 def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
-    wide = ir.VectorType(_INT32, width)
-
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        def load(position: int) -> Any:
-            array = context.make_array(signature.args[position])
-            data = array(context, builder, arguments[position]).data
-            address = builder.gep(data, [arguments[position + 1]])
-            pointer = builder.bitcast(address, ir.VectorType(ir.IntType(8), width).as_pointer())
-            return builder.zext(builder.load(pointer, align=1), wide)
+        def widened(position: int) -> Any:
+            kind, array, at = signature.args[position], *arguments[position : position + 2]
+            is_tuple = isinstance(signature.args[position + 1], types.UniTuple)
+            offsets = cgutils.unpack_tuple(builder, at) if is_tuple else [at]
+            runs = [_load(context, builder, kind, array, offset, width) for offset in offsets]
+            return builder.zext(_joined(builder, runs), ir.VectorType(_INT32, width * len(runs)))
 
-        difference = builder.sub(load(0), load(2))
+        difference = builder.sub(widened(0), widened(2))
+        wide = difference.type
         if squared:
             terms = builder.mul(difference, difference)
         else:
             negative = builder.icmp_signed("<", difference, ir.Constant(wide, None))
             terms = builder.select(negative, builder.neg(difference), difference)
-        add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(_INT32, [wide]), f"llvm.vector.reduce.add.v{width}i32"
-        )
+        name = f"llvm.vector.reduce.add.v{wide.count}i32"
+        add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, [wide]), name)
         return builder.call(add, [terms])
 
     def distance(_: Any, first: Any, first_at: Any, second: Any, second_at: Any) -> Any:
-        return types.int32(first, types.intp, second, types.intp), emit
+        is_tuple = isinstance(first_at, types.BaseTuple)
+        at = types.UniTuple(types.intp, len(first_at)) if is_tuple else types.intp
+        return types.int32(first, at, second, at), emit
 
     return intrinsic(distance)
 
 
-# Each takes (first, byte offset, second, byte offset), of C-contiguous uint8 arrays.
-absolute_distance_32 = _byte_distance(32, squared=False)
+# Each takes (first, byte offset, second, byte offset), of C-contiguous uint8 arrays. With tuples of
+# 2 or 4 offsets, it sums over that many runs.
 absolute_distance_16 = _byte_distance(16, squared=False)
+absolute_distance_32 = _byte_distance(32, squared=False)
 squared_distance_16 = _byte_distance(16, squared=True)
 squared_distance_32 = _byte_distance(32, squared=True)
