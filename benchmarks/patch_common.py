@@ -1,7 +1,6 @@
 """What the patch benchmarks share."""
 
 import argparse
-import time
 from functools import cache
 from pathlib import Path
 
@@ -45,9 +44,3 @@ def target_and_truth(image, library):
     target = Target.of(scan.scan)
     ids = [structure.id for structure in library.structures]
     return target, LabelMap(to_indices(target.upright.turn(labels.voxels), ids), target.scan.grid)
-
-
-def timed(function, *arguments, **options):
-    """The result and its CPU seconds."""
-    start = time.process_time()
-    return function(*arguments, **options), time.process_time() - start

@@ -8,14 +8,13 @@ from functools import lru_cache
 from unittest.mock import patch
 
 import numpy as np
-from forest_common import cached, print_table
+from forest_common import cached, print_table, timed
 from patch_common import (
     COARSE_ABDOMEN,
     library_of,
     parser_for,
     scans_to_test,
     target_and_truth,
-    timed,
 )
 
 from atlasweave.evaluation.scores import score_labels
@@ -56,7 +55,7 @@ class Study:
                     patch_pyramid, "global_fusion", auditor.fusion if audit else global_fusion
                 ),
             ):
-                estimate, seconds = timed(chosen, self.library, target)
+                seconds, estimate = timed(chosen, self.library, target)
             scores = score_labels(upright_labels(estimate, target), truth)
             dice = {score.id: score.dice for score in scores if score.true_ml}
             return {"dice": dice, "seconds": seconds - auditor.seconds} | auditor.summary()
@@ -94,7 +93,7 @@ class Auditor:
         found = nearest(vectors, queries, k, weights=weights, recall=recall)
         if recall < 1:
             step = len(queries) // 100 + 1
-            exact, seconds = timed(nearest, vectors, queries[::step], k, weights=weights)
+            seconds, exact = timed(nearest, vectors, queries[::step], k, weights=weights)
             share = np.mean(found.distances[::step] <= exact.distances[:, -1:])
             self.recalls.append((share, len(queries)))
             self.seconds += seconds
@@ -105,7 +104,7 @@ class Auditor:
         step = -(-len(questions.voxels) // 1000)
         fewer = replace(target, patches=target.patches[::step], context=target.context[::step])
         options["recall"] = 1
-        exact, seconds = timed(global_fusion, questions.thinned(1000), fewer, atlases, **options)
+        seconds, exact = timed(global_fusion, questions.thinned(1000), fewer, atlases, **options)
         self.agreements.append(np.mean(exact.labels[:, 0] == votes.labels[::step, 0]))
         self.seconds += seconds
         return votes
@@ -138,7 +137,7 @@ def paired(differences):
     """Their mean and its standard error."""
     if len(differences) < 2 or not differences.any():
         return ""
-    return f"{differences.mean():+.3f} ± {differences.std(ddof=1) / len(differences) ** 0.5:.3f}"
+    return f"{differences.mean():+.4f} ± {differences.std(ddof=1) / len(differences) ** 0.5:.4f}"
 
 
 def methods(arguments):

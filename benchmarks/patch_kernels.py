@@ -7,14 +7,13 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from forest_common import print_table
+from forest_common import print_table, timed
 from patch_common import (
     COARSE_ABDOMEN,
     library_of,
     parser_for,
     scans_to_test,
     target_and_truth,
-    timed,
 )
 
 from atlasweave.fusion import global_search
@@ -50,7 +49,7 @@ def geodesic(data, cache):
     def measure(run):
         final = run(CONVERGED).mean()
         for sweeps in range(1, CONVERGED + 1):
-            found, seconds = timed(run, sweeps)
+            seconds, found = timed(run, sweeps)
             if found.mean() <= (1 + EXCESS) * final:
                 return sweeps, seconds
 
@@ -100,10 +99,10 @@ def neighbours(data, cache):
             np.pad(own * np.sqrt(weights, dtype="f4"), ((0, 0), (0, -len(weights) % 8)))
             for own in (vectors, queries[drawn])
         )
-        exact, exact_seconds = timed(nearest, vectors, queries[drawn], K, weights=weights)
+        exact_seconds, exact = timed(nearest, vectors, queries[drawn], K, weights=weights)
         recall_of = partial(recall, points, asked, exact.distances[:, -1:])
         wanted = choose_method("geodesic").options.recall
-        found, own = timed(nearest, vectors, queries, K, weights=weights, recall=wanted)
+        own, found = timed(nearest, vectors, queries, K, weights=weights, recall=wanted)
         results = [
             ("atlasweave", recall_of(found.rows[drawn]), own),
             ("atlasweave, exact", recall_of(exact.rows), exact_seconds * share),
@@ -115,11 +114,11 @@ def neighbours(data, cache):
             if parameter == "nprobe":  # its defaults would train for longer than pays
                 clustering = faiss.extract_index_ivf(index).cp
                 clustering.niter, clustering.max_points_per_centroid = 4, 40
-            building = timed(index.train, points)[1] + timed(index.add, points)[1]
+            building = timed(index.train, points)[0] + timed(index.add, points)[0]
             for value in (1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 26, 32, 40, 48, 64, 96, 128):
                 if parameter:
                     faiss.ParameterSpace().set_index_parameter(index, parameter, value)
-                (_, rows), seconds = timed(index.search, asked, K)
+                seconds, (_, rows) = timed(index.search, asked, K)
                 if recall_of(rows) >= RECALL:
                     break
             results.append((f"Faiss {factory}", recall_of(rows), building + seconds * share))
