@@ -22,18 +22,26 @@ from atlasweave.runtime.simd import absolute_distance_32
 
 @dataclass(frozen=True)
 class Level:
-    """One step of the alignment. `voxel` is a multiple of the base spacing; the rest, of that."""
+    """One step of the alignment."""
 
     voxel: float
+    """The voxel size, as a multiple of the aligner's spacing."""
     cell: int
+    """The side of a cell, in voxels."""
     reach: int
+    """The longest shift that is tried along each axis, in voxels."""
     stiffness: float = 0.4
-    intensity_weight: float = 1.0
-    noise: float = 1.0
+    """The cost of a one-voxel difference between neighbouring cells' shifts, in grey levels."""
     smoothing: float = 0.4
+    """The sigma by which the chosen shifts are smoothed, in cells."""
 
 
-LEVELS = (Level(2.8, 4, 4), Level(2, 4, 3), Level(1.4, 4, 3), Level(1, 4, 2), Level(0.7, 4, 2))
+LEVELS = (
+    Level(2.4, cell=4, reach=4, smoothing=0.5),
+    Level(1.4, cell=4, reach=3, smoothing=0.5),
+    Level(0.85, cell=4, reach=2),
+    Level(0.7, cell=2, reach=1, stiffness=1, smoothing=0.8),
+)
 
 
 class Aligner:
@@ -75,10 +83,10 @@ class _Stage:
             self._grid.shape + 2 * self._reach, voxel_mm, grid.origin_mm - self._reach * voxel_mm
         )
         self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
-        self._target = self._describe(rescale_scan(target, self._grid))
+        self._target = self_similarity(rescale_scan(target, self._grid))
 
     def refine(self, source: Scan, warp: Warp, focus: LabelMap) -> Warp:
-        moving = self._describe(warp_scan(source, self._searched, warp))
+        moving = self_similarity(warp_scan(source, self._searched, warp))
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
         costs = shift_costs(self._target, moving, self._cell, self._reach, weights)
         level, voxel_mm = self._level, self._grid.spacing_mm
@@ -88,10 +96,6 @@ class _Stage:
         shifts = gaussian(shifts, level.smoothing / cell_sizes)
         return Warp(warp.affine, shifts + warp.shifts_at(self._centres_mm + shifts), self._cells)
 
-    def _describe(self, scan: Scan) -> np.ndarray:
-        level = self._level
-        return self_similarity(scan, intensity_weight=level.intensity_weight, noise=level.noise)
-
 
 def shift_costs(
     target: np.ndarray, moving: np.ndarray, cell: np.ndarray, reach: np.ndarray, weights: np.ndarray
@@ -100,7 +104,7 @@ def shift_costs(
 
     `moving` is larger than `target` by `reach` on every side.
     """
-    pairs = np.indices(cell)[..., ::2].reshape(3, -1).T
+    pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T
     pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]  # neighbouring rows say much the same
     pairs = np.resize(pairs, (-(-len(pairs) // 4) * 4, 3))  # the kernel takes four at a time
     costs = np.zeros((*weights.shape, *(2 * reach + 1)), np.float32)

@@ -15,15 +15,14 @@ from atlasweave.runtime.simd import absolute_distance_16
 
 CHANNELS = 16
 
+_NOISE = np.float32(27 * 2)
+"""Two grey levels at each voxel of a patch. Smaller differences count as no structure."""
 _THICK_RATIO = 2.2
 _HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
 
 
-def self_similarity(scan: Scan, *, intensity_weight: float = 1, noise: float = 1) -> np.ndarray:
-    """Descriptors of a byte image, of shape (*scan.grid.shape, 16).
-
-    Differences well below `noise` grey levels count as no structure at all.
-    """
+def self_similarity(scan: Scan) -> np.ndarray:
+    """Descriptors of a byte image, of shape (*scan.grid.shape, 16)."""
     arms, pooling = _pattern(scan.grid.spacing_mm)
     margins = np.abs(arms).max(axis=0) + pooling
     padded = np.pad(scan.voxels, margins[:, None].repeat(2, 1), mode="edge")
@@ -34,7 +33,7 @@ def self_similarity(scan: Scan, *, intensity_weight: float = 1, noise: float = 1
     differences = _pooled_differences(padded.ravel(), pairs[:, 1] - pairs[:, 0], pools)
     words = np.empty((*scan.grid.shape, CHANNELS // 4), np.uint32)
     starts = np.stack([pairs[:, 0], -pairs[:, 1]], axis=1).ravel()
-    _normalise(padded, differences, starts, margins, (27.0 * noise, float(intensity_weight)), words)
+    _normalise(padded, differences, starts, margins, words)
     return words.view(np.uint8)
 
 
@@ -87,10 +86,8 @@ def _normalise(
     differences: np.ndarray,
     starts: np.ndarray,
     margins: np.ndarray,
-    scales: tuple[float, float],
     words: np.ndarray,
 ) -> None:
-    noise, intensity_weight = np.float32(scales[0]), np.float32(scales[1])
     width = words.shape[2]
     least, sums = np.empty(width, np.uint16), np.empty(width, np.uint16)
     gain = np.empty(width, np.float32)
@@ -110,9 +107,8 @@ def _normalise(
                     sums[k] += value >> 1
             for k in range(width):
                 spread = np.float32(sums[k]) * np.float32(1 / 6) - np.float32(least[k])
-                gain[k] = np.float32(1) / (spread + noise)
-                grey = np.int32(np.float32(image[np.uint64(row + k)]) * intensity_weight)
-                packed[3, k] = np.uint32(grey) * np.uint32(0x01010101)
+                gain[k] = np.float32(1) / (spread + _NOISE)
+                packed[3, k] = image[np.uint64(row + k)] * np.uint32(0x01010101)
             for word in range(3):
                 a, b = np.uint64(row + starts[4 * word]), np.uint64(row + starts[4 * word + 1])
                 c, d = np.uint64(row + starts[4 * word + 2]), np.uint64(row + starts[4 * word + 3])

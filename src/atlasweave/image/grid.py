@@ -28,7 +28,7 @@ def bounding_box(mask: np.ndarray) -> Box | None:
     planes = np.flatnonzero(mask.any(axis=(1, 2)))
     if not planes.size:
         return None
-    shadow = mask[planes[0] : planes[-1] + 1].any(axis=0)
+    shadow = np.asarray(mask[planes[0] : planes[-1] + 1].any(axis=0))
     spans = planes, np.flatnonzero(shadow.any(axis=1)), np.flatnonzero(shadow.any(axis=0))
     return tuple(slice(int(span[0]), int(span[-1]) + 1) for span in spans)
 

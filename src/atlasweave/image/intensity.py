@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from atlasweave.image.grid import Box, bounding_box
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.threads import chunks, thread_map
 
@@ -15,6 +16,14 @@ def sample_of(voxels: np.ndarray) -> np.ndarray:
     stride = max(int((voxels.size / _SAMPLE_SIZE) ** (1 / 3)), 1)
     values = voxels[::stride, ::stride, ::stride]
     return values[np.isfinite(values)]
+
+
+def measured_box(voxels: np.ndarray) -> Box | None:
+    """The smallest box around the finite values, if there are any."""
+    faces = (np.moveaxis(voxels, axis, 0)[end] for axis in range(3) for end in (0, -1))
+    if all(np.isfinite(face).any() for face in faces):
+        return tuple(slice(0, size) for size in voxels.shape)
+    return bounding_box(np.isfinite(voxels))
 
 
 def is_hounsfield(voxels: np.ndarray) -> bool:

@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 def cube_offsets(radius_voxels: ArrayLike) -> np.ndarray:
     """Every step within a box, in C order."""
     radii = np.broadcast_to(radius_voxels, 3).astype(np.int64)
-    return np.indices(2 * radii + 1).reshape(3, -1).T - radii
+    return np.indices((2 * radii + 1).tolist()).reshape(3, -1).T - radii
 
 
 def nearest_offsets(spacing_mm: np.ndarray, count: int) -> np.ndarray:

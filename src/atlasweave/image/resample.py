@@ -101,7 +101,7 @@ def _straddle(position: float, size: int) -> tuple[np.uint64, np.uint64, np.floa
     """The voxels on both sides of a position, and the second one's share."""
     clamped = min(max(np.float32(position), np.float32(0)), np.float32(size - 1))
     low = np.int32(clamped)
-    return np.uint64(low), np.uint64(min(low + 1, size - 1)), clamped - np.float32(low)
+    return np.uint64(low), np.uint64(low + (low < size - 1)), clamped - np.float32(low)
 
 
 @inlined

@@ -72,6 +72,8 @@ class SoftLabels:
         regions = other.regions | self.regions
         for index in self.regions.keys() & other.regions.keys():
             first, second = self.regions[index], other.regions[index]
+            if first is second:
+                continue
             box = hull([first.box, second.box])
             regions[index] = Region(box, (first.within(box) + second.within(box)) / 2)
         return SoftLabels(self.grid, regions)
@@ -83,7 +85,7 @@ class SoftLabels:
             own, wanted = self.regions.get(index), theirs.values > 0.5
             shared = np.count_nonzero(wanted & (own.within(theirs.box) > 0.5)) if own else 0
             sizes = np.count_nonzero(wanted) + (np.count_nonzero(own.values > 0.5) if own else 0)
-            scores[index] = 2 * shared / max(sizes, 1)
+            scores[index] = float(2 * shared / sizes) if sizes else 0.0
         return scores
 
     def resampled(self, grid: Grid) -> "SoftLabels":

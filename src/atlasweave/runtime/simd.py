@@ -33,7 +33,7 @@ def _joined(builder: Any, parts: list[Any]) -> Any:
 def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         def widened(position: int) -> Any:
-            kind, array, at = signature.args[position], *arguments[position : position + 2]
+            kind, array, at = signature.args[position], arguments[position], arguments[position + 1]
             is_tuple = isinstance(signature.args[position + 1], types.UniTuple)
             offsets = cgutils.unpack_tuple(builder, at) if is_tuple else [at]
             runs = [_load(context, builder, kind, array, offset, width) for offset in offsets]

@@ -1,11 +1,14 @@
 """From a scan to the atlases' fused opinion: correspond, select, align and fuse."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from atlasweave.alignment.deformable import LEVELS, Aligner
+from atlasweave.image.intensity import measured_box
 from atlasweave.image.resample import Warp
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.library.atlas import Atlas
@@ -18,6 +21,8 @@ from atlasweave.pipeline.execution import spread
 from atlasweave.pipeline.locate import locate
 from atlasweave.pipeline.task import Target
 
+_FEWEST_VOTERS = 4
+
 
 @dataclass(frozen=True, eq=False)
 class Draft:
@@ -26,8 +31,8 @@ class Draft:
     """Of the atlases that voted, best first."""
     beliefs: tuple[SoftLabels, ...]
     """What each stage so far has made of the scan. The last is the best."""
-    likeness: np.ndarray
-    """Measures of how well the scan resembles the library, each higher for a better match."""
+    agreement: float
+    """The share of the forests' votes that agree on where the region is."""
 
     def placed(self, library: Library) -> list[Placed]:
         atlases = {atlas.name: atlas for atlas in library.atlases}
@@ -40,10 +45,13 @@ class Draft:
 def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft | None:
     """None if the labelled region is out of view."""
     settings = library.settings
+    measured = measured_box(target.scan.voxels)
+    if measured is None:
+        return None
+    target = replace(target, scan=target.scan.crop(measured))
     location = locate(library, target)
-    chosen = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])[
-        : options.atlases
-    ]
+    ranked = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])
+    chosen = choose_voters(ranked, options.atlases)
     affines = {atlas.name: location.affines[atlas.name] for atlas in chosen}
     placed = [Placed(AtlasRegion.of(atlas, settings), affines[atlas.name]) for atlas in chosen]
     box = expected_box(target.scan.grid, placed, settings)
@@ -54,8 +62,18 @@ def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft 
     tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
     aligned = [Aligned(own.region, warp) for own, warp in zip(placed, warps, strict=True)]
-    likeness = np.array([location.agreement, np.mean([location.fits[name] for name in affines])])
-    return Draft(view, affines, fuse(view, aligned, settings, options), likeness)
+    return Draft(view, affines, fuse(view, aligned, settings, options), location.agreement)
+
+
+def choose_voters(ranked: Sequence[Atlas], count: int) -> list[Atlas]:
+    """The best atlases, and as many more as it takes for each structure to have a few voters."""
+    chosen = list(ranked[:count])
+    voters = Counter(index for atlas in chosen for index in atlas.indices)
+    for atlas in ranked[count:]:
+        if any(voters[index] < min(count, _FEWEST_VOTERS) for index in atlas.indices):
+            chosen.append(atlas)
+            voters.update(atlas.indices)
+    return chosen
 
 
 def _align(aligner: Aligner, settings: Settings, task: tuple[Atlas, np.ndarray]) -> Warp:

@@ -1,10 +1,9 @@
 """Labelling one scan."""
 
-from atlasweave.fusion.graph_cut import graph_cut
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.library.library import Library
 from atlasweave.pipeline.auto.draft import make_draft
-from atlasweave.pipeline.auto.finish import largest_pieces
+from atlasweave.pipeline.auto.finish import largest_pieces, smoothed
 from atlasweave.pipeline.auto.model import Model
 from atlasweave.pipeline.auto.options import AutoOptions
 from atlasweave.pipeline.auto.rounds import revisited, rounds_of
@@ -25,9 +24,6 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
         draft = step.corrected(draft, network)
     belief = largest_pieces(draft.beliefs[-1], model.in_one_piece if options.clean_up else ())
     confidence = model.trust.confidence(signs_of(belief, draft.beliefs[0])) if model.trust else {}
-    if options.smoothness:
-        fine = draft.view.fine
-        cut = graph_cut(belief.resampled(fine.grid), fine, smoothness=options.smoothness)
-        belief = SoftLabels.of(cut)
-    doubts = doubts_about(draft.likeness, confidence, model.trust)
+    belief = smoothed(belief, draft.view.fine, options.smoothness)
+    doubts = doubts_about(draft.agreement, confidence, model.trust)
     return Estimate(belief, tuple(draft.affines), confidence, doubts)

@@ -1,14 +1,12 @@
-"""Learning from the atlases themselves: each is labelled from the others, and errors are studied.
+"""Learning from the atlases' own errors.
 
 Whatever is chosen or promised here rests on out-of-fold results: no network is judged on an atlas
 that it was trained on.
 """
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-
-import numpy as np
 
 from atlasweave.fusion.corrector import examples_from
 from atlasweave.fusion.network import Examples, Network, train_network
@@ -16,21 +14,27 @@ from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Learned, Library
 from atlasweave.pipeline import locate
-from atlasweave.pipeline.auto.draft import Draft, make_draft
 from atlasweave.pipeline.auto.finish import largest_pieces
 from atlasweave.pipeline.auto.model import Model
 from atlasweave.pipeline.auto.options import AutoOptions
 from atlasweave.pipeline.auto.regions import AtlasRegion
 from atlasweave.pipeline.auto.rounds import Round, revisited, rounds_of
+from atlasweave.pipeline.auto.trials import (
+    Scores,
+    Trial,
+    by_structure,
+    leave_one_out,
+    mean_dice,
+    scores_of,
+)
 from atlasweave.pipeline.auto.trust import Trust, signs_of
 from atlasweave.pipeline.execution import spread
-from atlasweave.pipeline.task import Target
 from atlasweave.runtime.progress import tracked_map
 from atlasweave.runtime.threads import thread_map
 
 _MOST_TRIALS = 24
 _FOLDS = 4
-_EXAMPLES = 700_000
+_EXAMPLES_PER_TRIAL = 35_000
 _MOST_REVISITED = 10
 _GOOD_ENOUGH_DICE = 0.9
 _WORTHWHILE_GAIN = 0.005
@@ -42,144 +46,111 @@ def prepare(library: Library, atlas: Atlas) -> None:
     AtlasRegion.of(atlas, library.settings)
 
 
-@dataclass(frozen=True, eq=False)
-class _Trial:
-    """An atlas in the role of a new scan."""
-
-    atlas: Atlas
-    draft: Draft
-
-    def truth(self) -> SoftLabels:
-        return SoftLabels.of(self.atlas.labels())
-
-    def dice(self, *beliefs: SoftLabels) -> list[dict[int, float]]:
-        """Of each belief, or of the last, on the fine grid."""
-        grid = self.draft.view.fine.grid
-        truth = self.truth().resampled(grid)
-        missed = dict.fromkeys(self.atlas.indices, 0.0)
-        return [
-            missed | own.resampled(grid).dice(truth) for own in beliefs or self.draft.beliefs[-1:]
-        ]
-
-
-def learn(library: Library, options: AutoOptions | None = None) -> Learned:
-    distinct = list({atlas.folder: atlas for atlas in library.atlases}.values())
-    if len(distinct) < 2:
-        return Learned()
-    options = options or AutoOptions()
-    places = np.linspace(0, len(distinct) - 1, min(len(distinct), _MOST_TRIALS)).round()
-    left_out = [distinct[int(place)] for place in places]
-    drafted = spread("Labelling atlases from each other", partial(_try, library, options), left_out)
-    trials = [trial for trial in drafted if trial]
+def learn(library: Library) -> Learned:
+    options = AutoOptions()
+    trials = leave_one_out(library, options, _MOST_TRIALS)
     if len(trials) < 2:
         return Learned()
+    model, trials, scores = learn_corrector(library, trials, options)
+    in_one_piece, trials, scores = learn_clean_up(trials, scores)
+    signs = thread_map(lambda own: signs_of(own.draft.beliefs[-1], own.draft.beliefs[0]), trials)
+    trust = Trust.fit(signs, scores, len(library.structures))
+    atlas_dice = {
+        trial.atlas.name: {library.structures[n - 1].id: dice for n, dice in own.items()}
+        for trial, own in zip(trials, scores, strict=True)
+    }
+    return Learned(replace(model, in_one_piece=in_one_piece, trust=trust).arrays(), atlas_dice)
 
-    model, scores = Model(), _scores(trials)
+
+def learn_corrector(
+    library: Library, trials: list[Trial], options: AutoOptions
+) -> tuple[Model, list[Trial], Scores]:
+    """Train round after round, for as long as each one helps."""
+    model, scores = Model(), scores_of(trials)
     for step in rounds_of(library.settings)[: options.corrections]:
         changed, chosen = trials, model.revisited
         if model.networks:
             changed, chosen = _revisit(library, trials, scores if options.revisit else [])
-        network, changed = _cross_fit(library, changed, step)
-        changed_scores = _scores(changed)
-        if _mean(changed_scores) <= _mean(scores):
+        if not (fitted := _cross_fit(library, changed, step)):
+            break
+        network, changed = fitted
+        changed_scores = scores_of(changed)
+        if mean_dice(changed_scores) <= mean_dice(scores):
             break
         model = replace(model, networks=(*model.networks, network), revisited=chosen)
         trials, scores = changed, changed_scores
-    return _conclude(library, model, trials, scores)
+    return model, trials, scores
 
 
-def _try(library: Library, options: AutoOptions, atlas: Atlas) -> _Trial | None:
-    others = tuple(other for other in library.atlases if other.folder != atlas.folder)
-    draft = make_draft(
-        replace(library, atlases=others), Target(atlas.scan(), atlas.upright), options
-    )
-    return _Trial(atlas, draft) if draft and draft.beliefs[-1].regions else None
+def learn_clean_up(
+    trials: Sequence[Trial], scores: Scores
+) -> tuple[tuple[int, ...], list[Trial], Scores]:
+    """Find the structures that gain from keeping only their largest piece."""
+
+    def cleaned(indices: Collection[int], trial: Trial) -> Trial:
+        beliefs = trial.draft.beliefs
+        return trial.believing(beliefs[0], largest_pieces(beliefs[-1], indices))
+
+    before = by_structure(scores)
+    tidy = thread_map(lambda trial: cleaned(before, trial).dice(), trials)
+    chosen = tuple(n for n, dice in by_structure(tidy).items() if dice > before[n])
+    final = [
+        own | {n: other[n] for n in chosen if n in own}
+        for own, other in zip(scores, tidy, strict=True)
+    ]
+    return chosen, thread_map(partial(cleaned, chosen), trials), final
 
 
 def _cross_fit(
-    library: Library, trials: Sequence[_Trial], step: Round
-) -> tuple[Network, list[_Trial]]:
+    library: Library, trials: Sequence[Trial], step: Round
+) -> tuple[Network, list[Trial]] | None:
     """A network trained on all trials, and each trial corrected by one that never saw it."""
     seed, folds = library.settings.seed, min(_FOLDS, len(trials))
 
-    def gather(trial: _Trial) -> list[Examples]:
-        scene, count = step.scene(trial.draft), _EXAMPLES // len(trials)
+    def gather(trial: Trial) -> list[Examples]:
+        scene, known = step.scene(trial.draft), trial.atlas.indices
         truth = trial.truth().resampled(scene.scan.grid)
-        return examples_from(scene, truth, trial.atlas.indices, count=count, seed=seed)
+        return examples_from(scene, truth, known, count=_EXAMPLES_PER_TRIAL, seed=seed)
 
     def train(fold: int) -> Network:
-        kept = [part for n, own in enumerate(examples) if n % folds != fold for part in own]
-        return train_network(Examples.joined(kept), len(library.structures), seed=seed + fold)
+        return train_network(
+            Examples.joined(lessons[fold]), len(library.structures), seed=seed + fold
+        )
 
-    def correct(n: int) -> _Trial:
+    def correct(n: int) -> Trial:
         return replace(trials[n], draft=step.corrected(trials[n].draft, networks[n % folds]))
 
     examples = tracked_map("Collecting their errors", gather, trials)
+    lessons = [
+        [part for n, own in enumerate(examples) if n % folds != fold for part in own]
+        for fold in range(folds + 1)
+    ]
+    if not all(lessons):
+        return None
     networks = tracked_map("Training the corrector", train, range(folds + 1))
     return networks[folds], tracked_map("Testing the corrector", correct, range(len(trials)))
 
 
 def _revisit(
-    library: Library, trials: Sequence[_Trial], scores: Sequence[dict[int, float]]
-) -> tuple[list[_Trial], tuple[int, ...]]:
+    library: Library, trials: Sequence[Trial], scores: Scores
+) -> tuple[list[Trial], tuple[int, ...]]:
     """Align the worst structures again, and keep that for those where it helps."""
-    before = _by_structure(scores)
+    before = by_structure(scores)
     worst = sorted((n for n in before if before[n] < _GOOD_ENOUGH_DICE), key=before.__getitem__)
     again = partial(_revisit_one, library, worst[:_MOST_REVISITED])
     tried = spread("Aligning structures again", again, trials)
-    after = _by_structure(_scores(tried))
-    chosen = tuple(sorted(n for n in before if after[n] > before[n] + _WORTHWHILE_GAIN))
+    after = by_structure(scores_of(tried))
+    chosen = tuple(n for n in before if after[n] > before[n] + _WORTHWHILE_GAIN)
 
-    def only_chosen(trial: _Trial) -> _Trial:
+    def only_chosen(trial: Trial) -> Trial:
         *older, last, second, blend = trial.draft.beliefs
-        kept = (
-            SoftLabels(
-                last.grid, last.regions | {n: own.regions[n] for n in chosen if n in own.regions}
-            )
-            for own in (second, blend)
+        kept = ({n: own.regions[n] for n in chosen if n in own.regions} for own in (second, blend))
+        return trial.believing(
+            *older, last, *(SoftLabels(last.grid, last.regions | k) for k in kept)
         )
-        return replace(trial, draft=replace(trial.draft, beliefs=(*older, last, *kept)))
 
     return [only_chosen(trial) for trial in tried], chosen
 
 
-def _revisit_one(library: Library, indices: Collection[int], trial: _Trial) -> _Trial:
+def _revisit_one(library: Library, indices: Collection[int], trial: Trial) -> Trial:
     return replace(trial, draft=revisited(trial.draft, library, indices))
-
-
-def _conclude(
-    library: Library, model: Model, trials: Sequence[_Trial], scores: Sequence[dict[int, float]]
-) -> Learned:
-    """Choose the clean-up, and learn how far to trust a result."""
-
-    def cleaned(trial: _Trial, indices: Collection[int]) -> SoftLabels:
-        return largest_pieces(trial.draft.beliefs[-1], indices)
-
-    whole = _by_structure(scores)
-    tidy = thread_map(lambda trial: trial.dice(cleaned(trial, whole))[0], trials)
-    chosen = tuple(n for n, dice in _by_structure(tidy).items() if dice > whole[n])
-    final = [
-        own | {n: other[n] for n in chosen if n in own}
-        for own, other in zip(scores, tidy, strict=True)
-    ]
-    signs = thread_map(lambda own: signs_of(cleaned(own, chosen), own.draft.beliefs[0]), trials)
-    likeness = np.array([trial.draft.likeness for trial in trials])
-    trust = Trust.fit(signs, final, likeness, len(library.structures))
-    atlas_dice = {
-        trial.atlas.name: {library.structures[n - 1].id: dice for n, dice in own.items()}
-        for trial, own in zip(trials, final, strict=True)
-    }
-    return Learned(replace(model, in_one_piece=chosen, trust=trust).arrays(), atlas_dice)
-
-
-def _scores(trials: Sequence[_Trial]) -> list[dict[int, float]]:
-    return thread_map(lambda trial: trial.dice()[0], trials)
-
-
-def _by_structure(scores: Sequence[dict[int, float]]) -> dict[int, float]:
-    indices = sorted(set().union(*scores))
-    return {n: float(np.mean([own[n] for own in scores if n in own])) for n in indices}
-
-
-def _mean(scores: Sequence[dict[int, float]]) -> float:
-    return float(np.mean(list(_by_structure(scores).values())))

@@ -111,7 +111,12 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     covered = soft.resampled(coarse).total() > 0
     points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
     focus = focus_on(covered, coarse, _FOCUS_REACH * settings.region_mm)
-    volumes = {"fine": view.fine, "medium": view.medium, "labels": labels, "focus": focus}
+    volumes: dict[str, Scan | LabelMap] = {
+        "fine": view.fine,
+        "medium": view.medium,
+        "labels": labels,
+        "focus": focus,
+    }
     return {
         **{name: volume.voxels for name, volume in volumes.items()},
         **{f"{name}_affine": volume.grid.affine for name, volume in volumes.items()},

@@ -38,15 +38,12 @@ class Trust:
     usual_dice: np.ndarray
     usual_signs: np.ndarray
     slopes: np.ndarray
-    likeness: np.ndarray
-    """The atlases' likenesses to the rest of the library, one row each."""
 
     @classmethod
     def fit(
         cls,
         signs: Sequence[Signs],
         dice: Sequence[Mapping[int, float]],
-        likeness: np.ndarray,
         structure_count: int,
     ) -> "Trust | None":
         rows = [
@@ -65,7 +62,7 @@ class Trust:
         spread = changes.T @ changes
         ridge = np.diag(_RIDGE * spread.diagonal() + 1e-4)
         slopes = np.linalg.solve(spread + ridge, changes.T @ (values[:, 0] - usual[indices, 0]))
-        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), likeness)
+        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0))
 
     def confidence(self, signs: Signs) -> dict[int, float]:
         """The Dice to expect of each structure that was found."""
@@ -77,10 +74,10 @@ class Trust:
 
 
 def doubts_about(
-    likeness: np.ndarray, confidence: Mapping[int, float], trust: Trust | None
+    agreement: float, confidence: Mapping[int, float], trust: Trust | None
 ) -> tuple[str, ...]:
     """Reasons to distrust a whole scan's labels."""
-    if likeness[0] < _LEAST_AGREEMENT:
+    if agreement < _LEAST_AGREEMENT:
         return (
             "The scan is unlike the library: the atlases do not agree on where they lie in it.",
         )
