@@ -139,3 +139,22 @@ def test_itk_maps_points_as_the_transforms_say(tmp_path, seed):
         reference = sitk.ReadImage(tmp_path / "target.nii")
         warped = sitk.Resample(source, reference, transform, sitk.sitkNearestNeighbor)
         np.testing.assert_array_equal(sitk.GetArrayFromImage(warped).T, VOXELS)
+
+
+@pytest.mark.parametrize("ending", [".nii.gz", ".nrrd", ".seg.nrrd"])
+@pytest.mark.parametrize("missing", [1, 1500])
+def test_a_full_disk_publishes_no_cut_off_file(tmp_path, ending, missing):
+    resource = pytest.importorskip("resource")
+    voxels = np.random.default_rng(0).integers(0, 5, (20, 20, 20), np.uint8)
+    like = read_scan((voxels, np.eye(4)))
+    labels, path = LabelMap(voxels, like.scan.grid), tmp_path / f"labels{ending}"
+    write_labels(path, labels, like)
+    size, limits = path.stat().st_size, resource.getrlimit(resource.RLIMIT_FSIZE)
+    path.unlink()
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size - missing, limits[1]))
+    try:
+        with pytest.raises(OSError):
+            write_labels(path, labels, like)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert not list(tmp_path.iterdir())

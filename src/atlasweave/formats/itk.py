@@ -1,5 +1,7 @@
 """NRRD and MetaImage, through SimpleITK."""
 
+import errno
+import gzip
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
@@ -94,4 +96,11 @@ def write_nrrd(path: Path, voxels: np.ndarray, grid: Grid, tags: Mapping[str, st
     image = itk_image(voxels, grid)
     for key, value in tags.items():
         image.SetMetaData(key, value)
-    sitk.WriteImage(image, str(path), True, 1, imageIO="NrrdImageIO")
+    # ITK ignores a failure to write its last buffer, so the gzip stream is checked to its end.
+    try:
+        sitk.WriteImage(image, str(path), True, 1, imageIO="NrrdImageIO")
+        whole = len(gzip.decompress(path.read_bytes().partition(b"\n\n")[2])) == voxels.nbytes
+    except (RuntimeError, EOFError, gzip.BadGzipFile):
+        whole = False
+    if not whole:
+        raise OSError(errno.EIO, "Could not write the whole file; the disk may be full", str(path))
