@@ -1,14 +1,13 @@
 """What the forest and match benchmarks share."""
 
-import argparse
 import json
 import os
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import numpy as np
+from patch_common import parser_for
 
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.writing import write_scan
@@ -27,12 +26,7 @@ print(json.dumps([time.process_time() - start, found["fwdtransforms"]]))
 
 
 def arguments(description, *, parts):
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", nargs="?", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--cache", type=Path, default=Path("../atlasweave-benchmarks"))
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    parser = parser_for(description, parts=parts)
     parser.add_argument("--ants-python", default=sys.executable, help="a Python that has ANTsPy")
     return parser.parse_args()
 

@@ -7,23 +7,16 @@ a method. `STUDIES` states every reduction.
 """
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 from forest_common import arguments, cached, dice_by_id, print_table
+from patch_common import library_of, target_and_truth
 
-from atlasweave.formats.datasets import declared_structures
-from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import read_scan
-from atlasweave.image.volumes import LabelMap
-from atlasweave.library.atlas import Atlas
-from atlasweave.library.library import Library
 from atlasweave.library.settings import digest
-from atlasweave.pipeline.configure import configure
 from atlasweave.pipeline.forest_methods import supervoxel_ceiling
 from atlasweave.pipeline.labelling import upright_labels
 from atlasweave.pipeline.methods import choose_method
-from atlasweave.pipeline.task import Target
 from atlasweave.runtime.threads import use_threads
 
 COLUMNS = {
@@ -45,27 +38,33 @@ class Study:
 
 
 STUDIES = {
-    "abdomen": Study("abdomen", 18, 6, (*METHODS, "svf guided=true", "ceiling")),
-    "cardiac": Study("cardiac", 10, 5, (*METHODS, "ceiling")),
+    "abdomen": Study(
+        "abdomen", 18, 6, (*METHODS, "svf guided=true", "svf matches=1 balance=0", "ceiling")
+    ),
+    "cardiac": Study("cardiac", 8, 5, (*METHODS, "ceiling")),
     "hippocampus": Study("hippocampus", 20, 10, (*METHODS, "ceiling")),
     "variants": Study(
         "abdomen",
-        5,
+        4,
         4,
         (
             "svf",
-            *(f"svf {own}" for own in ("matches=1", "posed=false", "mutual=true", "scales=2")),
+            *(f"svf {own}" for own in ("posed=false", "mutual=true", "scales=2")),
             *(f"{name} supervoxels={count}" for name in ("svf", "ceiling") for count in COUNTS),
             *(f"{name} {own}" for name in METHODS[2:] for own in ("", "svpre=true", "svpost=true")),
         ),
     ),
-    # Every voxel of an abdominal scan at 2 mm would take an hour for two atlases.
+    # Every voxel of an abdominal scan at 2 mm is over a hundred times as much work.
     "paper-abdomen": Study("abdomen", 2, 3, ("svf", "svf paper examples=50000")),
     "paper-hippocampus": Study(
         "hippocampus",
         2,
         10,
-        tuple(f"{name} {preset}" for preset in ("", "paper") for name in METHODS[1:]),
+        tuple(
+            f"{name} {preset}"
+            for preset in ("", "paper", "paper reach_mm=25")
+            for name in METHODS[1:]
+        ),
     ),
 }
 
@@ -75,41 +74,13 @@ def spread(items, count):
     return [items[n * len(items) // count] for n in range(count)]
 
 
-def load(folder, part, name):
-    loaded = read_scan(folder / f"images{part}" / name)
-    return loaded.scan, read_labels(folder / f"labels{part}" / name, on=loaded).labels
-
-
-def names_in(folder):
-    return sorted(path.name for path in folder.glob("*.nii.gz"))
-
-
-@cache
-def library_of(folder, store):
-    """The atlases with no corrector, which these methods do not use."""
-    structures, atlases = tuple(declared_structures(folder)), []
-    for name in names_in(folder / "imagesTr"):
-        if not (store / name).exists():
-            Atlas.write(store / name, *load(folder, "Tr", name))
-        atlases.append(Atlas(name, store / name, tuple(own.id for own in structures)))
-    return Library(tuple(atlases), structures, configure(atlases))
-
-
-@cache
-def case_of(folder, name):
-    scan, labels = load(folder, "Ts", name)
-    target = Target.of(scan)
-    voxels = np.ascontiguousarray(target.upright.turn(labels.voxels), np.uint16)
-    return target, LabelMap(voxels, target.scan.grid)
-
-
-def score(library, folder, scan, run):
-    """Dice on the scan's own grid. These sets' ids are their structure indices."""
+def score(library, scan, run):
+    """Dice on the scan's own grid."""
     name, *details = run.split()
     preset = next((own for own in details if "=" not in own), "default")
     changes = dict(own.split("=") for own in details if "=" in own)
     method = choose_method(name.replace("ceiling", "svf"), preset=preset, options=changes)
-    target, truth = case_of(folder, scan)
+    target, truth = target_and_truth(scan, library)
     if name == "ceiling":
         estimate = supervoxel_ceiling(library, target, truth, method.options)
     else:
@@ -120,16 +91,15 @@ def score(library, folder, scan, run):
 
 def report(study, data, store):
     folder, columns, rows = data / study.dataset, COLUMNS[study.dataset], []
-    library = library_of(folder, store / "atlases" / study.dataset)
+    library = library_of(folder, store)
     library = replace(library, atlases=tuple(spread(library.atlases, study.atlases)))
-    scans = spread(names_in(folder / "imagesTs"), study.scans)
+    scans = spread(sorted((folder / "imagesTs").glob("[!.]*.nii.gz")), study.scans)
     for run in study.runs:
         files = {
-            scan: store / "scores" / f"{digest(study.atlases, scan, run)}.json" for scan in scans
+            scan: store / "scores" / f"{digest(study.atlases, scan.name, run)}.json"
+            for scan in scans
         }
-        dice = np.array(
-            [cached(files[scan], partial(score, library, folder, scan, run)) for scan in scans]
-        )
+        dice = np.array([cached(files[scan], partial(score, library, scan, run)) for scan in scans])
         means = [np.nanmean(dice[:, np.subtract(ids, 1)]) for ids in columns.values()]
         figures = *means, np.nanmean(dice, axis=1).mean()
         rows.append([f"`{run.strip()}`", *(f"{figure:.3f}" for figure in figures)])

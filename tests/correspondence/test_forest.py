@@ -1,5 +1,6 @@
 import doctest
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -172,3 +173,10 @@ def test_bad_input_is_refused(forest, classes):
     ):
         with pytest.raises(InputError):
             call()
+
+
+def test_the_manual_s_example():
+    page = (Path(__file__).parents[2] / "docs/forests.md").read_text(encoding="utf-8")
+    names = {}
+    exec(page.split("```python")[-1].split("```")[0], names)
+    assert names["shares"].shape == (1, 3)

@@ -6,15 +6,13 @@ from dataclasses import dataclass, fields
 import numpy as np
 from numpy.typing import ArrayLike
 
+from atlasweave.correspondence.descent import descend, tally_leaves
 from atlasweave.correspondence.features import BoxMeans, draw_features
-from atlasweave.correspondence.growing import FEATURE, LEFT, THRESHOLD, Examples, Limits, grow_tree
+from atlasweave.correspondence.growing import LEFT, Examples, Limits, grow_tree
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks, thread_map
 
 _VIEWS = 1021
-_BATCH = 512
-_LEVELS_PER_SWEEP = 4
 _POINTS_PER_TASK = 2**15
 
 
@@ -105,7 +103,7 @@ class Forest:
         def tally(part: slice) -> None:
             leaves = self._leaves(image, steps, groups[part].reshape(-1, 3))
             posteriors = self.starts, self.classes, self.values
-            _tally(leaves, size, *posteriors, class_count, classes[part], shares[part])
+            tally_leaves(leaves, size, *posteriors, class_count, classes[part], shares[part])
 
         thread_map(tally, chunks(len(groups), max(_POINTS_PER_TASK // size, 1)))
         return classes, shares
@@ -131,7 +129,7 @@ class Forest:
         return image.steps(self.features, np.eye(3) if pose is None else pose)
 
     def _leaves(self, image: BoxMeans, steps: np.ndarray, points: np.ndarray) -> np.ndarray:
-        return _descend(image.means.ravel(), image.addresses(points), steps, self.nodes, self.roots)
+        return descend(image.means.ravel(), image.addresses(points), steps, self.nodes, self.roots)
 
 
 def train_forest(
@@ -178,7 +176,9 @@ def train_forest(
     mass = None if importance is None else np.cumsum(importance, dtype=float)
 
     def grow(rng: np.random.Generator) -> tuple[np.ndarray, ...]:
-        drawn = rng.permutation(_draw_voxels(voxels.size, settings.examples, mass, rng))
+        drawn = _draw_voxels(voxels.size, settings.examples, mass, rng)
+        if settings.scored:  # runs of scored examples must be fair samples of their class
+            drawn = rng.permutation(drawn)
         own = np.zeros(len(drawn), np.int32) if classes is None else classes.ravel()[drawn]
         order = np.argsort(own, kind="stable")
         points = np.column_stack(np.unravel_index(drawn[order], voxels.shape)).astype(np.int32)
@@ -255,71 +255,3 @@ def _summarise_leaves(
         sums = np.column_stack([np.bincount(leaves, axis) for axis in examples.coordinates.T])
         values = sums[owners] / counts[:, None]
     return np.bincount(owners, minlength=node_count), classes, values
-
-
-@kernel
-def _descend(
-    means: np.ndarray, points: np.ndarray, steps: np.ndarray, nodes: np.ndarray, roots: np.ndarray
-) -> np.ndarray:
-    leaves = np.empty((len(roots), len(points)), np.uint32)
-    active, reached = np.empty(_BATCH, np.uint32), np.empty(_BATCH, np.uint32)
-    addresses = np.empty((2, _BATCH), np.uint64)
-    # A batch goes down one level at a time, in short loops without branches, so that many
-    # look-ups are under way at once.
-    for tree in range(len(roots)):
-        for first in range(0, len(points), _BATCH):
-            count = min(_BATCH, len(points) - first)
-            for n in range(count):
-                active[n], reached[n] = first + n, roots[tree]
-            while count:
-                for _ in range(_LEVELS_PER_SWEEP):
-                    for n in range(count):
-                        feature, at = np.uint32(nodes[reached[n], FEATURE]), points[active[n]]
-                        addresses[0, n] = at + steps[feature, 0]
-                        addresses[1, n] = at + steps[feature, 1]
-                    for n in range(count):
-                        node = reached[n]
-                        response = np.int32(means[addresses[0, n]]) - means[addresses[1, n]]
-                        reached[n] = nodes[node, LEFT] + (response >= nodes[node, THRESHOLD])
-                for n in range(count):
-                    leaves[tree, active[n]] = reached[n]
-                    addresses[0, n] = nodes[reached[n], LEFT] != reached[n]
-                kept = np.uint64(0)
-                for n in range(count):
-                    active[kept], reached[kept] = active[n], reached[n]
-                    kept += addresses[0, n]
-                count = int(np.int64(kept))
-    return leaves
-
-
-@kernel
-def _tally(
-    leaves: np.ndarray,
-    size: int,
-    starts: np.ndarray,
-    classes: np.ndarray,
-    posteriors: np.ndarray,
-    class_count: int,
-    winners: np.ndarray,
-    shares: np.ndarray,
-) -> None:
-    totals, seen = np.zeros(class_count, np.float32), np.empty(class_count + 1, np.uint32)
-    last = winners.shape[1] - 1
-    for group in range(len(winners)):
-        count = np.uint64(0)
-        for tree in range(len(leaves)):
-            for point in range(group * size, (group + 1) * size):
-                leaf = leaves[tree, np.uint64(point)]
-                for entry in range(starts[leaf], starts[leaf + np.uint32(1)]):
-                    own = seen[count] = classes[entry]
-                    count += np.uint64(totals[own] == 0)
-                    totals[own] += posteriors[entry]
-        for n in range(count):
-            share, totals[seen[n]] = totals[seen[n]] / np.float32(size * len(leaves)), 0
-            if share > shares[group, last]:
-                rank = last
-                while rank and share > shares[group, rank - 1]:
-                    shares[group, rank] = shares[group, rank - 1]
-                    winners[group, rank] = winners[group, rank - 1]
-                    rank -= 1
-                shares[group, rank], winners[group, rank] = share, seen[n]

@@ -18,7 +18,10 @@ _ABOVE_ANY_RESPONSE = 2**15
 
 
 class Examples(NamedTuple):
-    """Training voxels in order of class. Example `n` is seen through view `n % len(views)`."""
+    """Training voxels in order of class. Example `n` is seen through view `n % len(views)`.
+
+    A lone view is the image as it is, without noise.
+    """
 
     means: np.ndarray
     features: np.ndarray
@@ -148,26 +151,34 @@ def _draw(state: np.uint64, bound: int) -> tuple[np.uint64, np.int64]:
 
 @kernel
 def _load(examples: Examples, chosen: np.ndarray, count: int, batch: np.ndarray) -> None:
-    """Lay examples side by side, each with its view and its position."""
+    """Lay examples side by side, each with its position and, if they differ, its view."""
     views, points = examples.views, examples.points
     for n in range(count):
         example = np.uint32(chosen[n])
+        for axis in range(3):
+            batch[_POINT + axis, n] = np.float32(points[example, axis]) + np.float32(0.5)
+        if len(views) == 1:
+            continue
         view = example % np.uint32(len(views))
         for column in range(VIEW_SIZE):
             batch[column, n] = views[view, column]
         for axis in range(3):
             at = np.float32(points[example, axis])
-            batch[_POINT + axis, n] = at + np.float32(0.5)
             batch[FIRST + axis, n] = min(batch[FIRST + axis, n], at)
             batch[LAST + axis, n] = max(batch[LAST + axis, n], at)
+
+
+@inlined
+def _clamped(at: float, first: float, last: float) -> np.int32:
+    above = np.float32(at) if at > np.float32(first) else np.float32(first)
+    return np.int32(above if above < np.float32(last) else np.float32(last))
 
 
 @inlined
 def _probe(batch: np.ndarray, axis: int, n: int, a: float, b: float, c: float) -> np.int32:
     row = POSE + 3 * axis
     at = batch[_POINT + axis, n] + batch[row, n] * a + batch[row + 1, n] * b + batch[row + 2, n] * c
-    at = at if at > batch[FIRST + axis, n] else batch[FIRST + axis, n]
-    return np.int32(at if at < batch[LAST + axis, n] else batch[LAST + axis, n])
+    return _clamped(at, batch[FIRST + axis, n], batch[LAST + axis, n])
 
 
 @kernel
@@ -182,9 +193,18 @@ def _respond(
 ) -> None:
     means, features, noise = examples.means, examples.features, examples.noise
     _, depth, height, width = means.shape
+    plain = len(examples.views) == 1
     for side in range(2):
         box = np.int32(features[feature, side, 0])
         a, b, c = features[feature, side, 1], features[feature, side, 2], features[feature, side, 3]
+        if plain:
+            view = examples.views[0]
+            a, b, c = a * view[POSE], b * view[POSE + 4], c * view[POSE + 8]
+            for n in range(count):
+                plane = box * depth + _clamped(batch[_POINT, n] + a, 0, depth - 1)
+                row = plane * height + _clamped(batch[_POINT + 1, n] + b, 0, height - 1)
+                addresses[side, n] = row * width + _clamped(batch[_POINT + 2, n] + c, 0, width - 1)
+            continue
         for n in range(count):
             plane = box * depth + _probe(batch, 0, n, a, b, c)
             row = plane * height + _probe(batch, 1, n, a, b, c)
@@ -192,7 +212,7 @@ def _respond(
     flat = means.reshape(-1)
     for n in range(count):
         responses[n] = np.int32(flat[addresses[0, n]]) - np.int32(flat[addresses[1, n]])
-    for n in range(count):
+    for n in range(0 if plain else count):
         seen = np.float32(responses[n]) * batch[GAIN, n] + noise[np.uint64(noise_at + n)]
         responses[n] = np.int32(np.rint(seen))
 

@@ -33,7 +33,7 @@ def supervoxel_atlas(
     def train() -> Arrays:
         scan, labels = atlas_scan(atlas, settings, scale.voxel_mm), atlas.labels()
         supervoxels = scale.supervoxels(scan)
-        focus = focus_of(labels if options.focused else None, scan.grid, scale)
+        focus = focus_of(labels if options.focused else None, scan.grid, scale.focus_mm)
         return encode(scan, supervoxels, focus, scale, settings.seed).arrays() | {
             "labels": supervoxels.majority(warp_labels(labels, scan.grid, outside=0).voxels),
             "voters": supervoxels.sample(_VOTERS_BACK),
@@ -52,7 +52,7 @@ def voxel_forest(
 
     def train() -> Arrays:
         scan, labels = atlas_scan(atlas, settings, scale.voxel_mm), atlas.labels()
-        focus = focus_of(labels if options.focused else None, scan.grid, scale)
+        focus = focus_of(labels if options.focused else None, scan.grid, scale.focus_mm)
         own = warp_labels(labels, scan.grid, outside=0).voxels
         forest = train_near(focus, scan, None if regression else own, scale.forest, settings.seed)
         return vars(forest) | {"labels": own}

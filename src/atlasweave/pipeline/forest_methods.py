@@ -30,7 +30,7 @@ from atlasweave.runtime.progress import tracked_map
 
 __all__ = ["METHODS", "PRESETS", "supervoxel_ceiling"]
 
-_SHARPNESS = 4
+_SHARPNESS = 3
 """Posteriors over thousands of supervoxels are diffuse; unsharpened, the background wins."""
 _GUIDANCE = 0.15
 """How far a guided match may stray, as a share of the labelled region's size."""
@@ -68,7 +68,9 @@ def svf(library: Library, target: Target, options: SvfOptions) -> Estimate:
         return np.concatenate([candidates(atlas, level) for level in range(options.scales)], axis=2)
 
     labels, weights = np.stack(tracked_map("Asking forests", consult, poll.atlases), axis=1)
-    votes = _weighted_vote(labels.astype(np.uint16), weights, poll.atlases)
+    labels = labels.astype(np.uint16)
+    weights /= (np.bincount(labels.ravel(), weights.ravel())[labels] + 1) ** options.balance
+    votes = _weighted_vote(labels, weights, poll.atlases)
     rows = np.full(len(supervoxels.sizes), -1)
     rows[among] = np.where((votes.labels * votes.shares).any(axis=1), np.arange(len(among)), -1)
     rows = rows[supervoxels.indices]

@@ -99,6 +99,8 @@ class SvfOptions(ForestOptions):
     """Voxels that vote in each supervoxel. With None, as many as the average one holds."""
     matches: int = 8
     """How many matches of each supervoxel share an atlas's vote."""
+    balance: float = 0.2
+    """Votes for a label are divided by its total to this power, or small structures vanish."""
     mutual: bool = False
     """Train a forest on the scan too, and keep only the matches that are found both ways."""
     scales: int = 1
@@ -111,6 +113,8 @@ class SvfOptions(ForestOptions):
         require_positive(self, "voters")
         if not (1 <= self.matches <= 64 and 1 <= self.scales <= MOST_SCALES):
             raise InputError(f"svf takes 1 to 64 matches and 1 to {MOST_SCALES} scales.")
+        if not 0 <= self.balance <= 1:
+            raise InputError(f"Option balance must be from 0 to 1, not {self.balance}.")
         if self.guided and not self.posed:
             raise InputError("Option guided needs the atlases located. Set posed=true too.")
 
@@ -127,7 +131,7 @@ _PAPER: dict[str, Any] = {
     "reach_mm": 200.0,
     "distortion": 0.0,
 }
-_PAPER_SVF = SvfOptions(**_PAPER, voters=None, matches=1)
+_PAPER_SVF = SvfOptions(**_PAPER, voters=None, matches=1, balance=0.0)
 _VOXEL_PRESETS = {
     "default": VoxelForestOptions(),
     "paper": VoxelForestOptions(**_PAPER),

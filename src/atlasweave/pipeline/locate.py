@@ -91,7 +91,7 @@ def _encoding(atlas: Atlas, settings: Settings) -> Encoding:
 
     def train() -> Arrays:
         scan = coarse_scan(atlas.scan(), settings, scale.voxel_mm)
-        focus = focus_of(atlas.labels(), scan.grid, scale)
+        focus = focus_of(atlas.labels(), scan.grid, scale.focus_mm)
         return encode(scan, scale.supervoxels(scan), focus, scale, settings.seed).arrays()
 
     stored = atlas.derived("locator", (scale, settings.hounsfield_window, settings.seed), train)

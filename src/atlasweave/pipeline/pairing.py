@@ -20,7 +20,10 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import report
 
 _SOFT_TISSUE = (-150.0, 250.0)
+_LEVELS = (*LEVELS[:-1], *LEVELS[1:])
+"""One pair can afford to go from coarse to fine twice."""
 _KEPT = 8
+_FOCUS_BEYOND_LABELS = 0.5
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,11 @@ def pair(
         Ballot.of(coarse_scan(own.scan, settings, scale.voxel_mm), scale)
         for own in (source, target)
     )
-    focus = _body(there) if labels is None else focus_of(labels, there.scan.grid, scale)
+    focus = region = _body(there)
+    if labels is not None:
+        # Unlabelled tissue keeps a say: with one forest, the labelled region alone can mislead.
+        region = focus_of(labels, there.scan.grid, 2.5 * scale.focus_mm)
+        focus = np.maximum(region, _FOCUS_BEYOND_LABELS * focus)
     encoding = encode(there.scan, there.supervoxels, focus, scale, seed)
     report("Matching", 1, 3)
 
@@ -92,7 +99,7 @@ def pair(
     report("Matching", 2, 3)
 
     warp = Warp(np.linalg.inv(forward))
-    weights = LabelMap(np.round(255 * focus).astype(np.uint16), there.scan.grid)
+    weights = LabelMap(np.round(255 * region).astype(np.uint16), there.scan.grid)
     if options.deformable:
         warp = _deformed(source.scan, target.scan, warp, weights, settings)
     affine = _linear_part(warp, here.scan, weights, options.model, settings)
@@ -178,7 +185,7 @@ def _deformed(
         rescale_scan(settings.windowed(own), own.grid.coarsened(finest_mm))
         for own in (target.crop(box), source)
     )
-    return Aligner(fixed, settings.medium_mm).align(moving, warp, focus=weights)
+    return Aligner(fixed, settings.medium_mm, _LEVELS).align(moving, warp, focus=weights)
 
 
 def _linear_part(

@@ -47,7 +47,7 @@ def sketch_of(atlas: Atlas, settings: Settings) -> Sketch:
 
     def draw() -> Arrays:
         scan, labels = coarse_scan(atlas.scan(), settings, scale.voxel_mm), atlas.labels()
-        mass = np.cumsum(focus_of(labels, scan.grid, scale) ** 2, dtype=float)
+        mass = np.cumsum(focus_of(labels, scan.grid, scale.focus_mm) ** 2, dtype=float)
         drawn = np.searchsorted(mass, (np.arange(_PROBES) + 0.5) / _PROBES * mass[-1])
         return vars(Moments.of(labels, structure_count)) | {
             "histogram": histogram_of(scan),

@@ -79,12 +79,12 @@ def coarse_scan(scan: Scan, settings: Settings, voxel_mm: float) -> Scan:
     return rescale_scan(settings.windowed(thinned), grid)
 
 
-def focus_of(labels: LabelMap | None, grid: Grid, scale: Scale) -> np.ndarray:
+def focus_of(labels: LabelMap | None, grid: Grid, margin_mm: float) -> np.ndarray:
     """How much each voxel matters: 1 in and around the labels, and 0 far from them."""
     if labels is None or not labels.voxels.any():
         return np.ones(grid.shape, np.float32)
     labelled = rescale((labels.voxels > 0).view(np.uint8), labels.grid, grid) > 0
-    radius = scale.focus_mm / grid.spacing_mm
+    radius = margin_mm / grid.spacing_mm
     return gaussian(dilate(labelled, np.round(radius / 2)), radius / 2)
 
 
