@@ -5,7 +5,9 @@ import SimpleITK as sitk
 
 import atlasweave
 from atlasweave import InputError
-from atlasweave.pipeline import auto
+from atlasweave.pipeline import auto, patch_methods
+
+CUBE = np.arange(64).reshape(4, 4, 4)
 
 
 def test_every_kind_of_image_gives_the_same_labels_silently(quick_library, phantom_scans, capfd):
@@ -47,12 +49,16 @@ def test_a_start_and_landmarks_reach_the_method_upright(
     quick_library, phantom_dataset, phantom_scans, tmp_path, monkeypatch
 ):
     targets, label = [], auto.METHODS["auto"]
-    monkeypatch.setitem(auto.METHODS, "auto", lambda *task: targets.append(task[1]) or label(*task))
+    monkeypatch.setitem(
+        patch_methods.METHODS, "window", lambda *task: targets.append(task[1]) or label(*task)
+    )
     truth = nibabel.load(phantom_dataset / "labelsTs/phantom04.nii.gz")
     point = nibabel.affines.apply_affine(truth.affine, np.argwhere(truth.get_fdata() == 8)[0])
     (tmp_path / "phantom04.csv").write_text("name,x,y,z\ntip,{},{},{}".format(*point))
     start = phantom_dataset / "labelsTs"
-    atlasweave.segment(quick_library, phantom_scans[0], start=start, landmarks=tmp_path)
+    atlasweave.segment(
+        quick_library, phantom_scans[0], method="window", start=start, landmarks=tmp_path
+    )
     rough = targets[0].rough_labels
     index = rough.grid.to_index(targets[0].landmarks_mm["tip"]).round().astype(int)
     assert rough.voxels[tuple(index)] == 5
@@ -67,6 +73,10 @@ def test_a_start_and_landmarks_reach_the_method_upright(
     [
         (np.ones((4, 4, 4)), {}, r"no geometry.*\(array, affine\)"),
         ([], {}, "no scans"),
+        ((CUBE, np.diag([1e-3, 1e-3, 1e-3, 1])), {}, "0.004 mm across, it is too small.*units"),
+        ((CUBE, np.diag([2e3, 2e3, 2e3, 1])), {}, "8000 mm across, it is too large.*units"),
+        ((CUBE, np.eye(4)), {"start": (CUBE, np.eye(4))}, "auto uses neither.*geodesic"),
+        ((CUBE, np.eye(4)), {"landmarks": {"tip": (0, 0, 0)}, "method": "svf"}, "uses neither"),
         ({"../up": "x.nii"}, {}, "cannot name a scan"),
         ({"a": "x.nii", "A": "y.nii"}, {}, "2 scans are named"),
         ("x.nii", {"formats": "stl"}, "no format 'stl'"),

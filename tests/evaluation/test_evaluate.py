@@ -147,3 +147,15 @@ def test_a_truth_that_names_its_structures_is_matched_by_name(tmp_path, ending, 
     images = tmp_path / "ct" if with_images else None
     evaluation = evaluate(tmp_path / "p", tmp_path / "t", images=images)
     assert [(s.id, s.dice.mean) for s in evaluation.summaries] == [(4, 1), (9, 1)]
+
+
+def test_voxels_that_the_truth_ignores_count_on_neither_side(tmp_path):
+    (tmp_path / "dataset.json").write_text('{"labels": {"liver": 1, "ignore": 2}}')
+    truth = save(tmp_path / "truth.nii", bars((1, 2, 6), (2, 6, 12)))
+    (summary,) = evaluate(save(tmp_path / "guess.nii", bars((1, 2, 10))), truth).summaries
+    assert (summary.name, summary.dice.mean) == ("liver", 1)
+
+
+def test_a_file_without_a_namesake_in_a_folder_of_label_maps_is_refused(folders, tmp_path):
+    with pytest.raises(InputError, match=r"labelsTs: has no label map named c,.*two files"):
+        evaluate(save(tmp_path / "c.nii", bars((1, 2, 6))), folders[1])

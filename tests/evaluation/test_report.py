@@ -56,6 +56,16 @@ def test_no_records_still_give_a_page(tmp_path):
     assert "0 scans" in (tmp_path / "report.html").read_text()
 
 
+def test_only_the_500_most_doubtful_scans_have_pictures(tmp_path):
+    (tmp_path / "scan.jpg").write_bytes(b"picture")
+    records = [record(f"scan{n}", 1 - n / 1000) for n in range(502)]
+    pictures = {own.name: tmp_path / "scan.jpg" for own in records}
+    write_segment_report(tmp_path / "report.html", records, pictures, ())
+    page = (tmp_path / "report.html").read_text()
+    assert re.findall(r"planes of scan(\d+)", page) == [str(n) for n in range(501, 1, -1)]
+    assert "Only the 500 most doubtful" in page and page.count("<article") == 502
+
+
 def test_an_evaluation_shows_the_worst_scan_first(tmp_path):
     first, (scan, labels) = phantom_cohort(2, size=24)
     write_dataset(tmp_path / "true", [first, (scan, labels)])

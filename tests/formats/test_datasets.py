@@ -75,9 +75,18 @@ def test_doubtful_names_are_reported(tmp_path):
     (problem,) = check_dataset(tmp_path)
     assert "others only number them" in problem.problem
     save(tmp_path / "labels/b.seg.nrrd", LABELS)
-    (tmp_path / "dataset.json").write_text('{"labels": {"ignore": 2, "gut": 3}}')
-    texts = ("no name: 1", "no case has gut", '"ignore" label')
+    (tmp_path / "dataset.json").write_text('{"labels": {"liver": 2, "gut": 3}}')
+    texts = ("no name: 1", "no case has gut")
     assert all(t in p.problem for t, p in zip(texts, check_dataset(tmp_path), strict=True))
+
+
+def test_partly_labelled_nnunet_cases_are_refused(tmp_path):
+    (make(tmp_path) / "dataset.json").write_text(json.dumps({"labels": BY_NAME | {"ignore": 3}}))
+    assert check_dataset(tmp_path) == []
+    save(tmp_path / "labels/b.nii.gz", np.where(LABELS == 2, 3, LABELS))
+    (problem,) = check_dataset(tmp_path)
+    assert problem.severity == "error" and problem.file.endswith("b.nii.gz")
+    assert "ignore label (3)" in problem.problem
 
 
 def test_numbered_cases_are_not_channels(tmp_path):

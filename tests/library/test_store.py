@@ -165,3 +165,14 @@ def test_two_writers_both_get_their_change(quick_library, phantom_dataset, phant
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(add, phantom_scans))
     assert len(atlasweave.info(quick_library).atlases) == 7
+
+
+def test_a_change_deletes_only_the_librarys_own_folders(quick_library):
+    (kept := quick_library / "atlases/results").mkdir()
+    atlasweave.remove(quick_library, "phantom00")
+    assert kept.is_dir() and len(list(kept.parent.iterdir())) == 4
+
+
+def test_a_scan_in_the_librarys_place_is_refused(quick_library, phantom_scans):
+    with pytest.raises(InputError, match="library's folder first"):
+        atlasweave.segment(phantom_scans[0], quick_library)

@@ -11,6 +11,7 @@ from formats.samples import save_series
 import atlasweave
 from atlasweave import InputError, SomeScansFailed
 from atlasweave.pipeline import auto
+from atlasweave.pipeline.receipts import publishing
 
 
 @pytest.fixture
@@ -127,6 +128,30 @@ def test_a_corrected_result_is_kept_and_measured(run, quick_library, own_scans, 
     assert run(overwrite=True)[1] == "labelled" and path.read_bytes() != corrected
 
 
+def test_a_correction_restored_after_an_overwrite_is_kept(run, out):
+    run()
+    path = out / "phantom05.nii.gz"
+    edit(path, lambda labels: np.where(labels == 1, 0, labels))
+    corrected = path.read_bytes()
+    run(overwrite=True)
+    path.write_bytes(corrected)
+    assert run()[1] == "corrected" and path.read_bytes() == corrected
+
+
+def test_a_new_output_that_is_named_like_an_image_is_refused(quick_library, own_scans, tmp_path):
+    with pytest.raises(InputError, match="takes a folder"):
+        atlasweave.segment(quick_library, own_scans, tmp_path / "labels.nii.gz")
+    assert not (tmp_path / "labels.nii.gz").exists()
+
+
+def test_a_group_of_files_replaces_its_last_version_whatever_that_held(out):
+    for names in ["field", "labels"], ["field"]:
+        with publishing(out, names, overwrite=False) as draft:
+            for name in names:
+                (draft / name).write_text(repr(names))
+    assert [path.read_text() for path in out.glob("[!.]*")] == ["['field']"]
+
+
 def test_a_correction_in_slicers_format_is_kept_too(run, quick_library, own_scans, out):
     run(formats="seg.nrrd")
     path = out / "seg.nrrd/phantom04.seg.nrrd"
@@ -135,6 +160,20 @@ def test_a_correction_in_slicers_format_is_kept_too(run, quick_library, own_scan
     sitk.WriteImage(image, path)
     result = atlasweave.segment(quick_library, own_scans, out, seed=1)[0]
     assert (result.status, result.path, result.labels[0, 0, 0]) == ("corrected", path, 8)
+
+
+def test_other_formats_follow_a_correction(run, out):
+    run(formats="seg.nrrd")
+    path, others = out / "seg.nrrd/phantom04.seg.nrrd", ("phantom04.nii.gz", "nrrd/phantom04.nrrd")
+    for label in 8, 3:
+        image = sitk.ReadImage(path)
+        image[0, 0, 0] = label
+        sitk.WriteImage(image, path)
+        corrected = path.read_bytes()
+        assert run(formats="nrrd")[0] == "corrected" and path.read_bytes() == corrected
+        assert [sitk.ReadImage(out / name)[0, 0, 0] for name in others] == [label, label]
+    written = (out / others[0]).stat().st_ino
+    assert run(formats="nrrd")[0] == "corrected" and (out / others[0]).stat().st_ino == written
 
 
 def test_a_cut_off_result_is_not_taken_for_a_correction(run, out):

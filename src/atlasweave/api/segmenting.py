@@ -18,7 +18,13 @@ from atlasweave.library.store import reading
 from atlasweave.pipeline.cohort import failed, over_scans, segment_cohort
 from atlasweave.pipeline.delivery import EXTRA_FORMATS, Delivery, Outcome, probability_name
 from atlasweave.pipeline.execution import Scheduler
-from atlasweave.pipeline.methods import DEFAULT_METHOD, DEFAULT_PRESET, Method, choose_method
+from atlasweave.pipeline.methods import (
+    DEFAULT_METHOD,
+    DEFAULT_PRESET,
+    PATCH_METHOD_NAMES,
+    Method,
+    choose_method,
+)
 from atlasweave.pipeline.segment import Request, label_scan, read_inputs
 from atlasweave.runtime.errors import InputError
 
@@ -59,8 +65,8 @@ def segment(
     method, preset, options
         The method, its named settings, and changes to single fields of those.
     start, landmarks
-        A rough segmentation to start from, and points to align by. For several scans, each is a
-        folder of files that are named after the scans.
+        A rough segmentation to start from, and points to align by, for the patch methods. For
+        several scans, each is a folder of files that are named after the scans.
     formats
         Further formats to write: "nrrd", "seg.nrrd", "dicom-seg", "rtstruct".
     overwrite
@@ -79,6 +85,11 @@ def segment(
     with reading(as_path(library)) as opened:
         requests = requests_for(scans, folder, read, rough=start, landmarks=landmarks)
         chosen = choose_method(method, preset=preset, options=options)
+        if not (chosen.takes_help or (start is None and landmarks is None)):
+            raise InputError(
+                f"{method} uses neither --start nor --landmarks. Leave them out, or choose a "
+                f"--method from: {', '.join(PATCH_METHOD_NAMES)}."
+            )
         if seed is not None:
             opened = replace(opened, settings=replace(opened.settings, seed=checked_seed(seed)))
         with working(threads, scheduler, progress):

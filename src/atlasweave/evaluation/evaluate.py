@@ -5,6 +5,8 @@ from functools import partial
 from math import isclose
 from pathlib import Path
 
+import numpy as np
+
 from atlasweave.evaluation.outputs import EVALUATION, write_evaluation
 from atlasweave.evaluation.overlay import overlay_jpeg
 from atlasweave.evaluation.pairing import Pair, find_pairs, find_structures
@@ -14,7 +16,7 @@ from atlasweave.formats.files import entries, is_dicom
 from atlasweave.formats.labels import LoadedLabels, read_labels
 from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
-from atlasweave.formats.structures import structures_for
+from atlasweave.formats.structures import ignore_id, structures_for
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.pipeline.receipts import publishing
 from atlasweave.runtime.errors import InputError
@@ -65,6 +67,11 @@ def _scored(
         frame = LoadedScan(Scan(guess.labels.voxels, guess.labels.grid), name=guess.name)
     answer = read_labels(pair.truth, options, on=frame, known=known)
     predicted, truth, notes = _on_one_grid(guess, answer, options)
+    if unlabelled := ignore_id(known):
+        counts = truth.voxels != unlabelled
+        predicted, truth = (
+            LabelMap(np.where(counts, own.voxels, 0), own.grid) for own in (predicted, truth)
+        )
     scan = image.scan if image else None
     return (
         ScanScores(pair.name, score_labels(predicted, truth)),

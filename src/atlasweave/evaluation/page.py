@@ -14,6 +14,9 @@ from atlasweave.formats.structures import colour_of
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 
+MOST_PICTURES = 500
+"""At about 30 kB each, more would make a page too large to open."""
+
 
 @dataclass(frozen=True)
 class Card:
@@ -45,7 +48,7 @@ class Page:
 
 def write_page(path: Path, page: Page) -> None:
     legend = [(each.name, colour_of(each)) for each in page.structures]
-    _render(path, "report.html", page=page, legend=legend)
+    _render(path, "report.html", page=page, legend=legend, most_pictures=MOST_PICTURES)
 
 
 def write_plot(path: Path, plot: BoxPlot) -> None:

@@ -77,6 +77,10 @@ def find_structures(pairs: Sequence[Pair], names: Path | None) -> tuple[Structur
     for pair, *named in zip(pairs, *sides, strict=True):
         loose = [each for own in named for each in own if not each.id]
         if loose and not all(named) and not any(name_key(each.name) in known for each in loose):
+            if (folder := _path(pair.truth)) and folder.is_dir():
+                problem = f"has no label map named {pair.name}, and no mask of a known structure"
+                fix = "Give two files or, for a folder of masks, a dataset.json with --names"
+                raise Refusal(folder, problem, fix)
             problem = "one side has names without ids, and the other ids without names"
             raise Refusal(pair.name, problem, "Link them with --names and a dataset.json")
     return merged_by_name(declared, [each for side in sides for own in side for each in own])

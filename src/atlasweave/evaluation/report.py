@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from atlasweave.evaluation.comparison import Comparison
-from atlasweave.evaluation.page import Card, Page, write_page
+from atlasweave.evaluation.page import MOST_PICTURES, Card, Page, write_page
 from atlasweave.evaluation.plots import BoxPlot, Rows, fraction_plot, volume_plot
 from atlasweave.evaluation.results import SIZE_HEADER, Evaluation, ScanScores, size_cells
 from atlasweave.evaluation.table import Table, cell, volume_cell
@@ -37,7 +37,10 @@ def write_segment_report(
             fraction_plot("Expected Dice", _measured(records, "confidence")),
             volume_plot("Volume in ml", _measured(records, "volume_ml")),
         ],
-        cards=[_segment_card(scan, pictures.get(scan.record.name)) for scan in scans],
+        cards=[
+            _segment_card(scan, pictures.get(scan.record.name) if n < MOST_PICTURES else None)
+            for n, scan in enumerate(scans)
+        ],
         suggested=min(sum(map(bool, unsure)), _MOST_SUGGESTED, (len(scans) + 1) // 2),
     )
     write_page(path, page)

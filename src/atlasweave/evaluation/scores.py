@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.image.grid import Box, Grid, bounding_box
+from atlasweave.image.grid import Box, Grid, bounding_box, hull
 from atlasweave.image.volumes import LabelMap
 from atlasweave.runtime.threads import thread_map
 
@@ -34,11 +34,7 @@ def score_labels(predicted: LabelMap, truth: LabelMap) -> tuple[Score, ...]:
     sides = [(voxels, _boxes(voxels)) for voxels in (first, second)]
 
     def score(label: int) -> Score:
-        boxes = [own[label] for _, own in sides if label in own]
-        box = tuple(
-            slice(min(span.start for span in spans), max(span.stop for span in spans))
-            for spans in zip(*boxes, strict=True)
-        )
+        box = hull(own[label] for _, own in sides if label in own)
         return _score(label, first[box] == label, second[box] == label, grid)
 
     return tuple(thread_map(score, sorted({label for _, own in sides for label in own})))

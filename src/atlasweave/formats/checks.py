@@ -13,7 +13,7 @@ from atlasweave.formats.datasets import Case, Dataset, paired, survey_dataset
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import MAX_IDS, label_ids, read_labels
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, read_scan
-from atlasweave.formats.structures import structures_for
+from atlasweave.formats.structures import ignore_id, structures_for
 from atlasweave.image.upright import Upright
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.progress import tracked_map
@@ -82,7 +82,7 @@ def _examine(dataset: Dataset, options: ReadOptions, case: Case) -> _Findings:
     try:
         labels = read_labels(case.labels, options, on=scan, known=dataset.structures)
         if scan:
-            paired(scan, labels)
+            paired(scan, labels, dataset.structures)
         found.by_name = bool(labels.structures)
         found.ids = frozenset(label_ids(labels.labels.voxels).tolist())
         found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
@@ -123,11 +123,10 @@ def _doubtful_names(dataset: Dataset, findings: list[_Findings]) -> list[Problem
     doubts = {}
     if names and (unnamed := [str(label) for label in sorted(ids - set(names))]):
         doubts[f"some labels have no name: {listed(unnamed)}"] = "Name them, or erase them if stray"
-    unused = [name for label, name in names.items() if label not in ids]
+    expected = {*ids, ignore_id(dataset.structures)}
+    unused = [name for label, name in names.items() if label not in expected]
     if unused and ids and all(found.ids for found in findings):
         doubts[f"no case has {listed(unused)}"] = "Add a case that does, or drop the name"
-    if any(names.get(label) == "ignore" for label in ids):
-        doubts['nnU-Net\'s "ignore" label counts as a structure'] = "Use fully labelled cases"
     plain = frozenset().union(*(found.ids for found in findings if not found.by_name))
     if plain and any(found.by_name for found in findings) and not plain <= dataset.declared_ids:
         problem = "some cases name their structures and others only number them"

@@ -21,7 +21,12 @@ from atlasweave.formats.scans import (
     Source,
     read_scan,
 )
-from atlasweave.formats.structures import merged_by_name, read_dataset_labels, read_itksnap_labels
+from atlasweave.formats.structures import (
+    ignore_id,
+    merged_by_name,
+    read_dataset_labels,
+    read_itksnap_labels,
+)
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.runtime.errors import InputError
 
@@ -110,14 +115,18 @@ def load_pair(
 ) -> LoadedCase:
     """Read an atlas. Structures that its label file names get the ids of `known` namesakes."""
     scan = read_scan(image, options)
-    return paired(scan, read_labels(labels, options, on=scan, known=known))
+    return paired(scan, read_labels(labels, options, on=scan, known=known), known)
 
 
-def paired(scan: LoadedScan, loaded: LoadedLabels) -> LoadedCase:
+def paired(scan: LoadedScan, loaded: LoadedLabels, known: tuple[Structure, ...]) -> LoadedCase:
     """Refuse labels that cannot serve as this scan's."""
     ids = label_ids(loaded.labels.voxels)
     if not ids.size:
         raise Refusal(loaded.name, "has no labelled voxels", "Label it, or leave this case out")
+    if (unlabelled := ignore_id(known)) in ids.tolist():
+        problem = f"is only partly labelled: it has nnU-Net's ignore label ({unlabelled})"
+        fix = "Label those voxels, set them to 0 if they are background, or leave this case out"
+        raise Refusal(loaded.name, problem, fix)
     values, labels = (
         v[:, :, :: len(v.T) // 16 + 1] for v in (scan.scan.voxels, loaded.labels.voxels)
     )

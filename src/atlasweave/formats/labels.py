@@ -147,7 +147,7 @@ def _as_ids(name: str, values: np.ndarray) -> np.ndarray:
             raise Refusal(name, "has NaN or infinite labels", "Set the background to 0")
         whole = np.rint(values)
         if (off := np.abs(values - whole) > _ROUNDING).any():
-            problem = f"has fractions such as {values[off][0]:.6g}"
+            problem = f"has fractions such as {round(float(values[off][0]), 2)}"
             problem += ", like a probability map or an interpolated mask"
             fix = f"Threshold it, or resample by nearest neighbour. {_SWAPPED}"
             raise Refusal(name, problem, fix)

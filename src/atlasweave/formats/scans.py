@@ -135,7 +135,8 @@ def find_scans(
         else:
             scans = [ScanSource(name_of(path), path)]
         if not scans:
-            raise Refusal(path, "holds no scans", _FORMATS)
+            problem = "holds no scans (its subfolders are searched only for DICOM)"
+            raise Refusal(path, problem, f"{_FORMATS}, or the folder that holds the scans")
         for scan in scans:
             found.setdefault(scan.path.absolute(), scan)
     return named_apart(list(found.values()))

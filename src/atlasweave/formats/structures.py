@@ -33,6 +33,11 @@ def structures_for(ids: Iterable[int], known: Iterable[Structure] = ()) -> tuple
     return tuple(by_id.get(int(n)) or Structure(int(n), f"label_{n}") for n in ids)
 
 
+def ignore_id(structures: Iterable[Structure]) -> int | None:
+    """The id by which an nnU-Net data set marks voxels that nobody has labelled, if it has one."""
+    return next((own.id for own in structures if own.name == "ignore"), None)
+
+
 def name_key(name: str) -> str:
     """Equal for `Left kidney`, `left_kidney` and `LEFT-KIDNEY`."""
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())

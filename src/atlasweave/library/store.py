@@ -27,6 +27,7 @@ MANIFEST = "library.json"
 
 _ATLASES = "atlases"
 _LEARNED = "learned"
+_FINGERPRINTS = "[0-9a-f]" * 20
 _MARKER = ".atlasweave"
 """Written first, so that an unfinished library can be told from somebody else's folder."""
 
@@ -125,8 +126,9 @@ def publish(folder: Path, library: Library) -> None:
     with published(folder / MANIFEST) as draft:
         draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
     needed = {learned.name, *(atlas.fingerprint for atlas in library.atlases)}
-    parts = [*(folder / _ATLASES).iterdir(), *(folder / _LEARNED).iterdir()]
-    unfinished = unfinished_in(folder, *(atlas.folder / DERIVED for atlas in library.atlases))
+    stores = folder / _ATLASES, folder / _LEARNED
+    parts = [part for store in stores for part in store.glob(_FINGERPRINTS)]
+    unfinished = unfinished_in(folder, *stores, *(own.folder / DERIVED for own in library.atlases))
     discard(folder, [*unfinished, *(part for part in parts if part.name not in needed)])
 
 
@@ -134,6 +136,10 @@ def _read_manifest(folder: Path) -> dict[str, Any]:
     if not (folder / MANIFEST).exists():
         if (folder / _MARKER).exists():
             raise InputError(f"{folder}: this library is unfinished. Run its `build` again.")
+        if folder.is_file():
+            raise InputError(
+                f"{folder}: not a library, but a file. Give the library's folder first."
+            )
         cause = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
         raise InputError(f"{folder}: not a library, as {cause}. Make one with `atlasweave build`.")
     with _parsing(folder / MANIFEST):

@@ -16,7 +16,7 @@ from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
 from atlasweave.library.settings import digest
 from atlasweave.pipeline.methods import Method
-from atlasweave.pipeline.receipts import Receipt
+from atlasweave.pipeline.receipts import Receipt, file_hash
 from atlasweave.pipeline.records import (
     ScanRecord,
     measure,
@@ -114,11 +114,11 @@ class Delivery:
             raise Refusal(path, "holds the labels of another scan of this name", fix)
 
     def _corrected_file(self, receipt: Receipt, name: str) -> str | None:
-        names = [name + LABELS_ENDING, *(_extra_name(kind, name) for kind in EXTRA_FORMATS)]
+        names = _label_files(name).values()
         return next((n for n in names if n in receipt.files and receipt.is_foreign(n)), None)
 
     def _keep(self, receipt: Receipt, inputs: Inputs, corrected: str) -> Outcome:
-        """Leave a person's work alone, and let the table and the report show it."""
+        """Leave a person's work alone, and let the other formats, the table and the report show it."""
         path, scan, known = self.folder / corrected, inputs.loaded.scan, self.library.structures
         try:
             labels = read_labels(path, on=inputs.loaded, known=known).labels
@@ -135,8 +135,13 @@ class Delivery:
         note = f"{corrected} was corrected, and is kept (--overwrite replaces it)"
         record = ScanRecord(inputs.name, corrected, self.method.name, (), (), (), 0, measurements)
         record = replace(record, notes=(note,), corrected=True)
-        facts = {**receipt.facts, "recipe": ""}
+        facts = {**receipt.facts, "recipe": "", "correction": file_hash(path)}
+        current = receipt.intact() if facts == receipt.facts else []
         with receipt.renewed(facts, overwrite=False, keep=receipt.files) as draft:
+            for kind, name in _label_files(inputs.name).items():
+                is_wanted = kind in self.formats or name in receipt.files
+                if is_wanted and name not in current and not receipt.is_foreign(name):
+                    _writer(kind, inputs.loaded)(draft / name, labels, inputs.loaded, structures)
             write_record(draft, record, self.draw(scan, labels, structures))
         return Outcome(inputs.name, "corrected", record)
 
@@ -145,13 +150,19 @@ def probability_name(name: str, label: int) -> str:
     return f"probabilities/{name}/{label}{LABELS_ENDING}"
 
 
+def _label_files(name: str) -> dict[str, str]:
+    """Where a scan's labels would lie, by format."""
+    extras = {kind: _extra_name(kind, name) for kind in EXTRA_FORMATS}
+    return {"nifti": name + LABELS_ENDING} | extras
+
+
 def _extra_name(kind: str, name: str) -> str:
     return f"{kind}/{name}{EXTRA_FORMATS[kind]}"
 
 
 def _writer(kind: str, like: LoadedScan) -> Callable[..., object]:
     """A format's writer. A format that this scan cannot have is refused before the long work."""
-    if EXTRA_FORMATS[kind] != ".dcm":
+    if EXTRA_FORMATS.get(kind) != ".dcm":
         return write_labels
     from atlasweave.formats.dicom_writing import require_dicom, write_dicom_seg, write_rtstruct
 

@@ -21,10 +21,11 @@ if TYPE_CHECKING:
 DEFAULT_METHOD = "auto"
 DEFAULT_PRESET = "default"
 
+PATCH_METHOD_NAMES = ("geodesic", "euclidean", "coordinates", "window")
 _MODULES = {
     DEFAULT_METHOD: "auto",
     **dict.fromkeys(("svf", "label-forest", "regression-forest", "affine"), "forest_methods"),
-    **dict.fromkeys(("geodesic", "euclidean", "coordinates", "window"), "patch_methods"),
+    **dict.fromkeys(PATCH_METHOD_NAMES, "patch_methods"),
 }
 METHOD_NAMES = tuple(_MODULES)
 
@@ -46,6 +47,11 @@ class Method:
     def learns(self) -> bool:
         """Whether it uses what `build` prepares and learns."""
         return self.name == DEFAULT_METHOD
+
+    @property
+    def takes_help(self) -> bool:
+        """Whether it uses a rough segmentation and landmarks."""
+        return self.name in PATCH_METHOD_NAMES
 
     @property
     def fingerprint(self) -> str:

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from atlasweave.formats.files import ending_of
 from atlasweave.library.arrays import UNREADABLE
 from atlasweave.runtime.atomic import files_under, flush, published, staging, unfinished_in
 from atlasweave.runtime.errors import InputError
@@ -27,6 +28,8 @@ def output_folder(folder: Path) -> Iterator[None]:
     if folder.exists() and not folder.is_dir():
         raise InputError(f"{folder}: it is a file. Name a folder for the results with -o.")
     is_new = not folder.exists()
+    if is_new and ending_of(folder):
+        raise InputError(f"{folder}: -o takes a folder, not a file's name. Leave the ending out.")
     folder.mkdir(parents=True, exist_ok=True)
     discard(folder, unfinished_in(folder, folder / RECEIPTS))
     try:
@@ -43,10 +46,13 @@ def output_folder(folder: Path) -> Iterator[None]:
 def publishing(
     folder: Path, names: Sequence[str], *, overwrite: bool, inputs: Iterable[object] = ()
 ) -> Iterator[Path]:
-    """Yield a stand-in for an output folder. Others' files among `names` are refused at once."""
+    """Yield a stand-in for an output folder. Others' files among `names` are refused at once.
+
+    The files replace the last group that had the same first name.
+    """
     protect_inputs(folder, names, inputs)
     with output_folder(folder):
-        receipt = Receipt.of(folder, "/".join(names))
+        receipt = Receipt.of(folder, names[0])
         if not overwrite:
             receipt.refuse_foreign(names)
         with receipt.renewed({}, overwrite=overwrite) as draft:
@@ -121,7 +127,9 @@ class Receipt:
             kept = {name: self.files[name] for name in keep if name not in files}
             others = {*self.files, *self.replaced} - {*files, *kept}
             stale = [name for name in others if _is_inside(name) and not self.is_foreign(name)]
-            found = {name: file_hash(self.folder / name) for name in (*files, *stale)}
+            # A correction that is overwritten must still count as one if it is restored.
+            ours = [name for name in files if not self.is_foreign(name)]
+            found = {name: file_hash(self.folder / name) for name in (*ours, *stale)}
             stored = {
                 "files": kept | files,
                 "replaced": {name: own for name, own in found.items() if own},

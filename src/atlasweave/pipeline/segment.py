@@ -15,12 +15,16 @@ from atlasweave.image.volumes import LabelMap
 from atlasweave.library.arrays import fingerprint
 from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
+from atlasweave.library.settings import Settings
 from atlasweave.pipeline.labelling import upright_labels, upright_probability, user_labels
 from atlasweave.pipeline.methods import Method
 from atlasweave.pipeline.records import ScanRecord, measure
 from atlasweave.pipeline.task import Estimate, Target
 
 LABELS_ENDING = ".nii.gz"
+
+_LEAST_SHARE_OF_REGION = 1 / 20
+_MOST_COARSE_VOXELS = 2**28
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,6 +76,7 @@ class Labelled:
 def read_inputs(request: Request, library: Library, options: ReadOptions = DEFAULTS) -> Inputs:
     started = time.perf_counter()
     loaded = read_scan(request.source, options)
+    _check_size(loaded, library.settings)
     target = Target.of(loaded.scan)
     if request.rough_labels is not None:
         rough = _rough_indices(request.rough_labels, loaded, target, library, options)
@@ -105,6 +110,19 @@ def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
     )
     labels = user_labels(indices, target, grid, library.structures)
     return Labelled(record, labels, estimate, target)
+
+
+def _check_size(loaded: LoadedScan, settings: Settings) -> None:
+    """With wrong units, a scan would lie inside one structure, or its working grid fill memory."""
+    extent_mm = loaded.scan.grid.extent_mm
+    is_tiny = extent_mm.max() < _LEAST_SHARE_OF_REGION * settings.region_mm
+    if is_tiny or (extent_mm / settings.coarse_mm).prod() > _MOST_COARSE_VOXELS:
+        problem = (
+            f"at {extent_mm.max():.4g} mm across, it is too {'small' if is_tiny else 'large'} for "
+            f"a library whose structures span about {settings.region_mm:.0f} mm"
+        )
+        fix = "Check its voxel size and units" + ("" if is_tiny else ", or crop it")
+        raise Refusal(loaded.name, problem, fix)
 
 
 def _rough_indices(
