@@ -52,7 +52,7 @@ def test_structures_beyond_sixteen_share_channels_and_lacking_ones_drop_out():
         for labels in (blocks(1, 2, 97), blocks(1, 18, 3))
     )
     assert many.distances[5, 12, [7, 20, 33], 0].tolist() == [0, 255, 0]
-    assert np.flatnonzero(many.shared_with(few)).tolist() == [0]
+    assert np.flatnonzero(many.present & few.present).tolist() == [0, 1]
 
 
 def test_a_coarser_grid_gets_the_same_distances():

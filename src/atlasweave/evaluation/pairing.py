@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from atlasweave.formats.datasets import by_case, declared_structures
+from atlasweave.formats.datasets import declared_structures
 from atlasweave.formats.files import (
     VOLUME_ENDINGS,
     Refusal,
@@ -20,6 +20,7 @@ from atlasweave.formats.files import (
     volume_files,
 )
 from atlasweave.formats.labels import named_structures
+from atlasweave.formats.layouts import by_case
 from atlasweave.formats.scans import ReadOptions, Source, find_scans, split_channel
 from atlasweave.formats.structures import (
     merged_by_name,

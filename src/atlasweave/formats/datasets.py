@@ -13,7 +13,7 @@ from atlasweave.formats.files import (
     entries,
 )
 from atlasweave.formats.labels import LoadedLabels, label_ids, named_structures, read_labels
-from atlasweave.formats.layouts import Case, by_case, cases_in_folder, cases_in_table
+from atlasweave.formats.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.scans import (
     DEFAULTS,
     LoadedScan,
@@ -29,8 +29,6 @@ from atlasweave.formats.structures import (
 )
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.runtime.errors import InputError
-
-__all__ = ["Case", "Dataset", "LoadedCase", "by_case", "load_case", "load_pair", "open_dataset"]
 
 
 @dataclass(frozen=True)

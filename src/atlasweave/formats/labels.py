@@ -9,21 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal, entries, is_dicom, name_of, reading, volume_files
-from atlasweave.formats.placement import onto_grid, place_labels
+from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
 from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, slabs_of
 from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
-
-__all__ = [
-    "LoadedLabels",
-    "label_ids",
-    "named_structures",
-    "onto_grid",
-    "read_labels",
-    "structures_in",
-]
 
 MAX_IDS = 4096
 MAX_ID = 2**32 - 1

@@ -54,17 +54,6 @@ def place_labels(
     return LabelMap(placed, grid), notes
 
 
-def onto_grid(
-    labels: LabelMap,
-    grid: Grid,
-    *,
-    same_grid: bool = False,
-    names: tuple[str, str] = ("the label map", "its scan"),
-) -> LabelMap:
-    """`place_labels` without the notes."""
-    return place_labels(labels, grid, same_grid=same_grid, names=names)[0]
-
-
 def _described(grid: Grid) -> str:
     spacing = "x".join(f"{step:.3g}" for step in grid.spacing_mm)
     return f"{shape_text(grid.shape)} voxels of {spacing} mm"

@@ -9,15 +9,9 @@ import numpy as np
 from atlasweave.formats.files import Refusal, ending_of
 from atlasweave.formats.labels import structures_in
 from atlasweave.formats.scans import LoadedScan
-from atlasweave.formats.structures import (
-    colour_of,
-    slicer_tags,
-    write_itksnap_labels,
-)
+from atlasweave.formats.structures import slicer_tags
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.atomic import published
-
-__all__ = ["ENDINGS", "colour_of", "write_itksnap_labels", "write_labels", "write_scan"]
 
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
 

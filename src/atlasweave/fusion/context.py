@@ -36,10 +36,6 @@ class SpatialContext:
     def present(self) -> np.ndarray:
         return channels_of(self.structures)
 
-    def shared_with(self, other: "SpatialContext") -> np.ndarray:
-        """The channels to compare: those that hold a structure which both sides have."""
-        return channels_of(self.structures & other.structures)
-
 
 @dataclass(frozen=True, eq=False)
 class Nearness:

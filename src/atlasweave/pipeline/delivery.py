@@ -118,7 +118,7 @@ class Delivery:
         return next((n for n in names if n in receipt.files and receipt.is_foreign(n)), None)
 
     def _keep(self, receipt: Receipt, inputs: Inputs, corrected: str) -> Outcome:
-        """Leave a person's work alone, and let the other formats, the table and the report show it."""
+        """Leave a person's work alone, and let the other formats, table and report show it."""
         path, scan, known = self.folder / corrected, inputs.loaded.scan, self.library.structures
         try:
             labels = read_labels(path, on=inputs.loaded, known=known).labels
