@@ -6,8 +6,7 @@ delete them to measure again.
 """
 
 import numpy as np
-from forest_common import arguments, cached, print_table
-from runs import run
+from common import arguments, cached, print_table, run
 from scipy.stats import spearmanr
 
 import atlasweave

@@ -3,11 +3,8 @@
 import json
 import os
 import subprocess
-import sys
-import time
 
 import numpy as np
-from patch_common import parser_for
 
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.writing import write_scan
@@ -23,29 +20,6 @@ start = time.process_time()
 found = ants.registration(fixed, moving, sys.argv[3], outprefix=sys.argv[4])
 print(json.dumps([time.process_time() - start, found["fwdtransforms"]]))
 """
-
-
-def arguments(description, *, parts):
-    parser = parser_for(description, parts=parts)
-    parser.add_argument("--ants-python", default=sys.executable, help="a Python that has ANTsPy")
-    return parser.parse_args()
-
-
-def cached(path, compute):
-    """A JSON value, computed only if the file is not there yet."""
-    if not path.exists():
-        text = json.dumps(compute())
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.with_suffix(".partial").write_text(text, encoding="utf-8")
-        path.with_suffix(".partial").replace(path)
-    return json.loads(path.read_text(encoding="utf-8"))
-
-
-def timed(function, *arguments, **options):
-    """A call's CPU seconds and its result."""
-    start = time.process_time()
-    result = function(*arguments, **options)
-    return time.process_time() - start, result
 
 
 def dice_by_id(predicted, truth, count=13):
@@ -79,9 +53,3 @@ def ants_run(python, source, target, kind, folder):
     command = [python, "-c", _ANTS, source, target, kind, folder / "ants-"]
     done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True)
     return json.loads(done.stdout.splitlines()[-1])
-
-
-def print_table(title, header, rows):
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(map(str, row)) + " |", flush=True)

@@ -10,7 +10,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from forest_common import arguments, cached, dice_by_id, print_table
+from common import arguments, cached, print_table
+from forest_common import dice_by_id
 from patch_common import library_of, target_and_truth
 
 from atlasweave.library.settings import digest

@@ -11,7 +11,8 @@ from pathlib import Path
 
 import numpy as np
 import SimpleITK as sitk
-from forest_common import ants_run, arguments, mean_dice, print_table, timed, write_for_peer
+from common import arguments, print_table, timed
+from forest_common import ants_run, mean_dice, write_for_peer
 from skimage.segmentation import slic as skimage_slic
 from sklearn.ensemble import RandomForestClassifier
 

@@ -10,15 +10,8 @@ from dataclasses import replace
 
 import numpy as np
 import SimpleITK as sitk
-from forest_common import (
-    ants_run,
-    arguments,
-    cached,
-    dice_by_id,
-    print_table,
-    timed,
-    write_for_peer,
-)
+from common import arguments, cached, print_table, timed
+from forest_common import ants_run, dice_by_id, write_for_peer
 from scipy.spatial.transform import Rotation
 
 from atlasweave.formats.labels import read_labels

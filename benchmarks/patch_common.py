@@ -1,8 +1,6 @@
 """What the patch benchmarks share."""
 
-import argparse
 from functools import cache
-from pathlib import Path
 
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import read_scan
@@ -12,16 +10,6 @@ from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
 from atlasweave.pipeline.task import Target
 
 COARSE_ABDOMEN = {"voxel_mm": 3.4, "atlases": 10}
-
-
-def parser_for(description, *, parts):
-    parser = argparse.ArgumentParser(
-        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
-    parser.add_argument("data", nargs="?", type=Path, default=Path("../shared/data"))
-    parser.add_argument("--cache", type=Path, default=Path("../atlasweave-benchmarks"))
-    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
-    return parser
 
 
 @cache

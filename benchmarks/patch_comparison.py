@@ -8,14 +8,8 @@ from functools import lru_cache
 from unittest.mock import patch
 
 import numpy as np
-from forest_common import cached, print_table, timed
-from patch_common import (
-    COARSE_ABDOMEN,
-    library_of,
-    parser_for,
-    scans_to_test,
-    target_and_truth,
-)
+from common import cached, parser_for, print_table, timed
+from patch_common import COARSE_ABDOMEN, library_of, scans_to_test, target_and_truth
 
 from atlasweave.evaluation.scores import score_labels
 from atlasweave.fusion import global_search

@@ -7,14 +7,8 @@ from functools import partial
 from unittest.mock import patch
 
 import numpy as np
-from forest_common import print_table, timed
-from patch_common import (
-    COARSE_ABDOMEN,
-    library_of,
-    parser_for,
-    scans_to_test,
-    target_and_truth,
-)
+from common import parser_for, print_table, timed
+from patch_common import COARSE_ABDOMEN, library_of, scans_to_test, target_and_truth
 
 from atlasweave.fusion import global_search
 from atlasweave.fusion.geodesic import geodesic_distance

@@ -29,6 +29,7 @@ def test_gradients_match_finite_differences():
     network = Network(
         tuple(random.normal(0, 0.5, shape).astype("f") for shape in [(4, 5), (5, 3), (3, 1)]),
         tuple(random.normal(0.3, 0.2, (2, size)).astype("f") for size in (5, 3, 1)),
+        np.array([[-9] * 4, [9] * 4], "f"),
     )
     batch = Examples(
         random.normal(size=(9, 4)).astype("f"), np.arange(9, dtype="u2") % 2, random.random(9, "f")
@@ -66,7 +67,7 @@ def test_features_hold_the_voxels_neighbours():
     steps = np.delete(cube_offsets(1), 13, axis=0)
     around = padded[*np.moveaxis(evidence.voxels[:, None] + 1 + steps, 2, 0)]
     expected = (around - padded[*(evidence.voxels + 1).T][:, None]) / 32
-    assert features[:, 16:42] - features[:, :1] == pytest.approx(expected, abs=1e-4)
+    assert features[:, 26:52] - features[:, :1] == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_corrector_learns_to_move_a_boundary_onto_the_edge():
@@ -80,3 +81,12 @@ def test_the_corrector_learns_to_move_a_boundary_onto_the_edge():
 
 def test_nothing_is_learned_about_a_structure_that_an_atlas_did_not_label():
     assert examples_from(*misplaced_ball(0), {2}, count=100, seed=0) == []
+
+
+def test_a_feature_that_never_varied_in_training_has_no_say():
+    features = np.random.default_rng(0).normal(size=(500, 2)).astype("f") * np.array([1, 0], "f")
+    examples = Examples(features, np.ones(500, "u2"), (features[:, 0] > 0).astype("f"))
+    network = train_network(examples, 1, seed=0)
+    assert np.array_equal(
+        network.predict(features + np.array([0, 3], "f"), 1), network.predict(features, 1)
+    )

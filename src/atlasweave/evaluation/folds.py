@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.files import folded
 from atlasweave.library.atlas import Atlas
 from atlasweave.runtime.errors import InputError
@@ -19,7 +18,7 @@ Groups = list[tuple[str, ...]]
 def same_person(atlases: Sequence[Atlas], subjects: Mapping[str, str | None]) -> Groups:
     """Join the atlases that share a subject or a scan, directly or through others."""
     groups: list[tuple[set[object], list[str]]] = []
-    for atlas, scan in zip(atlases, thread_map(_scan_fingerprint, atlases), strict=True):
+    for atlas, scan in zip(atlases, thread_map(Atlas.scan_fingerprint, atlases), strict=True):
         subject = subjects.get(atlas.name)
         marks: set[object] = {scan, folded(subject)} if subject else {scan}
         related = [group for group in groups if group[0] & marks]
@@ -43,10 +42,3 @@ def split(people: Groups, count: int, *, seed: int) -> Groups:
     for names in sorted(shuffled, key=len, reverse=True):
         min(folds, key=len).extend(names)
     return sorted(tuple(sorted(fold)) for fold in folds)
-
-
-def _scan_fingerprint(atlas: Atlas) -> bytes:
-    def compute() -> dict[str, np.ndarray]:
-        return {"digest": np.frombuffer(bytes.fromhex(fingerprint(atlas.scan())), np.uint8)}
-
-    return atlas.derived("scan-fingerprint", 1, compute)["digest"].tobytes()

@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
-from atlasweave.image.filters import gaussian
+from atlasweave.image.filters import convolve, gaussian
 from atlasweave.image.offsets import cube_offsets
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import Scan
@@ -46,12 +46,13 @@ class Scene:
 
     @cached_property
     def images(self) -> list[np.ndarray]:
-        """The image, raw and at two scales, its texture, and the probability of any structure."""
+        """The image at three scales, its texture, the chance of any structure, and its slopes."""
         unit = self.unit_mm / self.scan.grid.spacing_mm
         raw = self.scan.voxels * np.float32(1 / _GREY)
         smooth = gaussian(raw, 0.8 * unit)
         texture = gaussian(np.abs(raw - smooth), 1.2 * unit)
-        return [raw, smooth, gaussian(smooth, 2 * unit), texture, self.current.total()]
+        broad, anything = gaussian(smooth, 2 * unit), self.current.total()
+        return [raw, smooth, broad, texture, anything, *_slopes(smooth, unit)]
 
 
 class Evidence:
@@ -101,27 +102,72 @@ class Evidence:
 
     @cached_property
     def _channels(self) -> np.ndarray:
-        scene, box, unit, own = self._scene, self.box, self._unit, self.probability
-        raw, smooth, broad, texture, anything = (image[box] for image in scene.images)
+        """The volumes that features are read from. Intensities are relative to the core's."""
+        scene, box, own = self._scene, self.box, self.probability
+        raw, smooth, broad, texture, anything, *slopes = (image[box] for image in scene.images)
         core = self._inside & (self._depth >= min(2.0, 0.5 * self._depth.max()))
         core &= own >= 0.9 * own[core].max()
-        ring = ~self._inside & (self._depth > -scene.reach)
         level = np.median(_thinned(smooth[core]))
-        grey = (smooth * (_GREY / 4)).astype(np.uint8)
-        likeness = _odds(grey[self._inside], own[self._inside], grey[ring])[grey]
-        near, far = gaussian(own, 1.2 * unit), gaussian(own, 3 * unit)
-        local = gaussian(own * (smooth - level), 3 * unit) / (far + np.float32(0.02))
-        outside = ~self._inside & (self._depth < -1.5) & (own < 0.1)
-        paths = [
-            geodesic_distance(smooth, seeds, spacing_mm=0.25 / unit, gamma=3, sweeps=1, reach_mm=8)
-            for seeds in (core, outside)
-        ]
+        relative, rivals = smooth - level, anything - own
+        near, far = self._blurred(own, 1.2), self._blurred(own, 3)
         regions = [belief.regions.get(self._index) for belief in scene.earlier]
-        earlier = [region.within(box) if region else np.zeros_like(own) for region in regions]
-        channels = [raw - level, smooth - level, own, near, far, anything - own, broad - level]
-        channels += [self._depth, texture, local, likeness, gaussian(likeness, 1.5 * unit)]
-        channels += [np.abs(smooth - level - local), *map(np.sqrt, paths), np.sqrt(own), *earlier]
-        return np.stack(channels)
+        return np.stack(
+            [
+                *(raw - level, relative, own, near, far, rivals),
+                *(broad - level, smooth, texture, np.sqrt(own), self._depth),
+                self._blurred(rivals, 1.5),
+                self._local_mean(1 - own, own, 4),
+                *self._surroundings(relative, rivals, 1 - anything),
+                *self._likeness(smooth),
+                *self._edges(slopes, far),
+                *self._paths(smooth, core),
+                *(region.within(box) if region else np.zeros_like(own) for region in regions),
+            ]
+        )
+
+    def _surroundings(
+        self, relative: np.ndarray, rivals: np.ndarray, background: np.ndarray
+    ) -> list[np.ndarray]:
+        """The intensity of each side nearby, which sees through a bias field."""
+        local = self._local_mean(relative, self.probability, 3)
+        others = self._local_mean(relative, rivals, 3), self._local_mean(relative, background, 2)
+        return [local, np.abs(relative - local), *others]
+
+    def _likeness(self, smooth: np.ndarray) -> list[np.ndarray]:
+        """How typical of the structure an intensity is, and whether such voxels nearby belong."""
+        grey, own = (smooth * (_GREY / 4)).astype(np.uint8), self.probability
+        ring = ~self._inside & (self._depth > -self._scene.reach)
+        likeness = _odds(grey[self._inside], own[self._inside], grey[ring]).take(grey)
+        belonging = [self._local_mean(own, likeness, sigma) for sigma in (1.5, 4)]
+        return [likeness, self._blurred(likeness, 1.5), *belonging]
+
+    def _edges(self, slopes: Sequence[np.ndarray], far: np.ndarray) -> list[np.ndarray]:
+        """The image's gradient: its strength, and how it runs along the structure's own."""
+        strength = np.sqrt(np.sum(np.square(slopes), axis=0))
+        along = np.einsum("a...,a...->...", slopes, _slopes(far, self._unit))
+        return [strength, self._blurred(strength, 1.5), self._blurred(along, 1.5)]
+
+    def _paths(self, smooth: np.ndarray, core: np.ndarray) -> list[np.ndarray]:
+        """Geodesic distances from the core, and from what is surely outside."""
+        outside = (self._depth < -1.5) & (self.probability < 0.1)
+        steps = 0.25 / self._unit
+        return [
+            np.sqrt(geodesic_distance(smooth, own, spacing_mm=steps, gamma=3, sweeps=1, reach_mm=8))
+            for own in (core, outside)
+        ]
+
+    def _blurred(self, values: np.ndarray, sigma: float) -> np.ndarray:
+        return gaussian(values, sigma * self._unit)
+
+    def _local_mean(self, values: np.ndarray, weights: np.ndarray, sigma: float) -> np.ndarray:
+        total = self._blurred(weights, sigma) + np.float32(0.02)
+        return self._blurred(values * weights, sigma) / total
+
+
+def _slopes(values: np.ndarray, unit: np.ndarray) -> list[np.ndarray]:
+    """The change per unit along each axis."""
+    difference = np.array([-0.5, 0, 0.5])
+    return [convolve(values, [np.ones(1)] * axis + [difference * unit[axis]]) for axis in range(3)]
 
 
 def _thinned(values: np.ndarray) -> np.ndarray:

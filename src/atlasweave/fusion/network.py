@@ -39,22 +39,24 @@ class Network:
 
     weights: tuple[np.ndarray, ...]
     biases: tuple[np.ndarray, ...]
+    limits: np.ndarray
+    """Each feature's range in training. Beyond it, the weights mean nothing."""
 
     def arrays(self) -> dict[str, np.ndarray]:
         kinds = {"weights": self.weights, "biases": self.biases}
-        return {f"{kind}{n}": array for kind in kinds for n, array in enumerate(kinds[kind])}
+        layers = {f"{kind}{n}": array for kind in kinds for n, array in enumerate(kinds[kind])}
+        return layers | {"limits": self.limits}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Network":
-        return cls(
-            *(tuple(arrays[f"{kind}{n}"] for n in range(3)) for kind in ("weights", "biases"))
-        )
+        weights = tuple(arrays[f"weights{n}"] for n in range(3))
+        return cls(weights, tuple(arrays[f"biases{n}"] for n in range(3)), arrays["limits"])
 
     def predict(self, features: np.ndarray, structure: int, *, bias: float = 0) -> np.ndarray:
         """The probability of each row, with `bias` added to its log odds."""
         logits = np.empty(len(features), np.float32)
         for rows in chunks(len(features), _ROWS_AT_ONCE):
-            block = features[rows]
+            block = np.minimum(np.maximum(features[rows], self.limits[0]), self.limits[1])
             logits[rows] = self._activations(block, np.full(len(block), structure, np.uint16))[-1][
                 :, 0
             ]
@@ -94,6 +96,7 @@ def train_network(examples: Examples, structure_count: int, *, seed: int) -> Net
             for inputs, outputs in pairwise(sizes)
         ),
         tuple(np.zeros((structure_count + 1, size), np.float32) for size in sizes[1:]),
+        np.percentile(sample, [0.05, 99.95], axis=0).astype(np.float32),
     )
     parameters = [array.ravel() for array in network.weights + network.biases]
     moments = [np.zeros((2, len(array)), np.float32) for array in parameters]
@@ -101,7 +104,7 @@ def train_network(examples: Examples, structure_count: int, *, seed: int) -> Net
     steps = int(np.clip(_EPOCHS * len(examples.answers) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
     for step in range(steps):
         rows = random.integers(len(examples.answers), size=_BATCH)
-        features = (examples.features[rows] - mean) * gain
+        features = (examples.features[rows].clip(*network.limits) - mean) * gain
         features += jitter[random.integers(len(jitter) - _BATCH) :][:_BATCH]
         batch = Examples(features, examples.structures[rows], examples.answers[rows])
         pace = _RATE * min((step + 1) / 100, 1) * (1 - step / steps)

@@ -70,6 +70,10 @@ class Grid:
     def spacing_mm(self) -> np.ndarray:
         return np.linalg.norm(self.affine[:3, :3], axis=0)
 
+    @cached_property
+    def inverse(self) -> np.ndarray:
+        return np.linalg.inv(self.affine)
+
     @property
     def origin_mm(self) -> np.ndarray:
         return self.affine[:3, 3]
@@ -106,7 +110,7 @@ class Grid:
         return transform_points(self.affine, indices)
 
     def to_index(self, points_mm: ArrayLike) -> np.ndarray:
-        return transform_points(np.linalg.inv(self.affine), points_mm)
+        return transform_points(self.inverse, points_mm)
 
     def crop(self, box: Box) -> "Grid":
         origin = self.to_mm([span.start for span in box])

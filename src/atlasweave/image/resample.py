@@ -86,8 +86,8 @@ _Mapping = tuple[np.ndarray, np.ndarray, np.ndarray]
 
 def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
     """The warp in voxels: a matrix, shifts already resampled along rows, and their placement."""
-    to_source = np.linalg.inv(source.affine) @ warp.affine
-    to_shifts = np.linalg.inv(warp.shift_grid.affine) @ target.affine
+    to_source = source.inverse @ warp.affine
+    to_shifts = warp.shift_grid.inverse @ target.affine
     along_row = to_shifts[2, 2] * np.arange(target.shape[2]) + to_shifts[2, 3]
     fractions = along_row % 1
     shifts = np.moveaxis(warp.shifts_mm @ to_source[:3, :3].T.astype(np.float32), 3, 2)

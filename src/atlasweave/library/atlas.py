@@ -14,6 +14,7 @@ from zipfile import BadZipFile, ZipFile
 
 import numpy as np
 
+from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.labels import label_ids
 from atlasweave.image.grid import Grid
 from atlasweave.image.upright import Upright
@@ -94,6 +95,14 @@ class Atlas:
         """Structure indices, upright. Each call reads them from disk."""
         table = np.array([0, *self.indices], np.uint16)
         return LabelMap(table[self._original("labels")], self.upright.grid)
+
+    def scan_fingerprint(self) -> bytes:
+        """The same for copies of a scan, whatever their labels."""
+
+        def compute() -> Arrays:
+            return {"digest": np.frombuffer(bytes.fromhex(fingerprint(self.scan())), np.uint8)}
+
+        return self.derived("scan-fingerprint", 1, compute)["digest"].tobytes()
 
     def verify(self, *, thorough: bool = False) -> None:
         """Refuse missing or cut-off files and, if thorough, any changed byte."""

@@ -10,6 +10,7 @@ from atlasweave.formats.files import listed
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 
+_RELIABLE_DICE = 0.7
 _FEWEST_FOR_OUTLIERS = 4
 _OUTLIER_DEVIATIONS = 3.5
 _OUTLIER_MARGIN = 0.1
@@ -64,7 +65,7 @@ def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> Libr
             )
         )
     names = tuple(atlas.name for atlas in library.atlases)
-    notes += _disagreements(names, structures)
+    notes += _disagreements(library.learned.atlas_dice, structures)
     return LibraryInfo(path, names, tuple(structures), library.settings, notes)
 
 
@@ -78,15 +79,26 @@ def outliers(dice: Mapping[str, float]) -> dict[str, float]:
     return {name: value for name, value in dice.items() if value < floor}
 
 
-def _disagreements(atlases: tuple[str, ...], structures: list[StructureInfo]) -> tuple[str, ...]:
+def _disagreements(
+    atlas_dice: Mapping[str, Mapping[int, float]], structures: list[StructureInfo]
+) -> tuple[str, ...]:
+    """Hard structures fail now and then in any atlas, so one low score does not name it."""
+    usual = {s.id: s.expected_dice for s in structures if s.expected_dice is not None}
+    overall = {
+        atlas: float(np.mean([scores[own] - usual[own] for own in shared]))
+        for atlas, scores in atlas_dice.items()
+        if (shared := scores.keys() & usual.keys())
+    }
     notes = []
-    for atlas in atlases:
-        odd = [
-            f"{s.name} (Dice {s.outliers[atlas]:.2f})" for s in structures if atlas in s.outliers
-        ]
-        if odd:
+    for atlas in overall:
+        odd = [s for s in structures if atlas in s.outliers]
+        gross = any(
+            s.outliers[atlas] < usual[s.id] / 2 and usual[s.id] > _RELIABLE_DICE for s in odd
+        )
+        if gross or (odd and atlas in outliers(overall)):
+            named = listed([f"{s.name} (Dice {s.outliers[atlas]:.2f})" for s in odd])
             notes.append(
-                f"Atlas {atlas} disagrees with the others on {listed(odd)}. "
+                f"Atlas {atlas} disagrees with the others on {named}. "
                 "Check its labels: they may be wrong, or its anatomy unusual."
             )
     return tuple(notes)

@@ -33,6 +33,8 @@ class Draft:
     """What each stage so far has made of the scan. The last is the best."""
     agreement: float
     """The share of the forests' votes that agree on where the region is."""
+    mismatch: float
+    """How unlike the scan the aligned atlases remain, in descriptor grey levels."""
 
     def placed(self, library: Library) -> list[Placed]:
         atlases = {atlas.name: atlas for atlas in library.atlases}
@@ -62,7 +64,8 @@ def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft 
     tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
     aligned = [Aligned(own.region, warp) for own, warp in zip(placed, warps, strict=True)]
-    return Draft(view, affines, fuse(view, aligned, settings, options), location.agreement)
+    beliefs, mismatch = fuse(view, aligned, settings, options)
+    return Draft(view, affines, beliefs, location.agreement, mismatch)
 
 
 def choose_voters(ranked: Sequence[Atlas], count: int) -> list[Atlas]:

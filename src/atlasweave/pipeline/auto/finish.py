@@ -32,7 +32,7 @@ def _largest_piece(region: Region, grid: Grid) -> Region:
     pieces, count = label(region.values > 0.5, np.ones((3, 3, 3)))
     if count < 2:
         return region
-    largest = np.bincount(pieces[pieces > 0]).argmax()
+    largest = int(np.bincount(pieces[pieces > 0]).argmax())
     cut_off = {
         int(piece)
         for axis, (span, size) in enumerate(zip(region.box, grid.shape, strict=True))
@@ -41,6 +41,6 @@ def _largest_piece(region: Region, grid: Grid) -> Region:
         for piece in np.unique(pieces.take(end, axis))
     }
     # Pieces that both leave the view may be joined beyond it.
-    strays = ~np.isin(pieces, [0, largest, *(cut_off if largest in cut_off else ())])
+    strays = ~np.isin(pieces, [0, *(cut_off if largest in cut_off else [largest])])
     # The fringe goes too, or it could rise again on the scan's own grid.
     return Region(region.box, np.where(dilate(strays, 1), 0, region.values))

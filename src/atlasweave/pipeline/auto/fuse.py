@@ -8,7 +8,7 @@ import numpy as np
 from atlasweave.alignment.descriptors import self_similarity, unlikeness
 from atlasweave.fusion.context import CHANNELS, channels_of, spatial_context
 from atlasweave.fusion.patches import Patches, Stencil, boundary_band
-from atlasweave.fusion.votes import abstaining, majority_vote
+from atlasweave.fusion.votes import abstaining, majority_vote, weighted_votes
 from atlasweave.fusion.window import Describe, Voter, window_fusion
 from atlasweave.image.filters import gaussian
 from atlasweave.image.intensity import matched
@@ -21,9 +21,12 @@ from atlasweave.pipeline.auto.options import AutoOptions
 from atlasweave.pipeline.auto.regions import AtlasRegion, View, fusion_mm
 from atlasweave.runtime.threads import thread_map
 
+REGIONAL_SHARPNESS = 5
+
 _PATCH_VOXELS = 32
 _WINDOW_VOXELS = 19
-_SHARPNESS = 0.7
+_SHARPNESS = 1.2
+_MATCHED_SAMPLES = 5000
 _GEODESIC_GAMMA = 0.1
 """Voxels of distance per grey level."""
 
@@ -36,28 +39,28 @@ class Aligned:
 
 def fuse(
     view: View, aligned: Sequence[Aligned], settings: Settings, options: AutoOptions
-) -> tuple[SoftLabels, SoftLabels]:
-    """The atlases' plain majority, and their vote weighted by patches, from coarse to fine."""
+) -> tuple[tuple[SoftLabels, ...], float]:
+    """Three votes: a plain one, one weighted by regions, and its mean with one by patches.
 
-    def level(name: str, unit_mm: float) -> _Level:
-        scan = getattr(view, name)
-        labels = thread_map(lambda a: warp_labels(a.region.labels, scan.grid, a.warp), aligned)
-        labels = abstaining(labels, [own.region.atlas.indices for own in aligned])
-        sources = [getattr(own.region.view, name) for own in aligned]
-        return _Level(scan, sources, [own.warp for own in aligned], labels, unit_mm)
-
-    medium = level("medium", fusion_mm(settings))
-    majority = majority_vote(medium.labels)
-    if not options.patches:
-        return majority, majority
+    With them comes the atlases' mean unlikeness to the scan, over the structures.
+    """
+    medium = _Level.of(view, "medium", aligned, fusion_mm(settings))
+    majority, start = medium.majority, medium.majority.labels()
     disputed = np.zeros(majority.grid.shape, bool)
     for region in majority.regions.values():
         disputed[region.box] |= (region.values > 0) & (region.values < 1)
-    fused = medium.vote(majority.labels(), disputed, options.context_weight)
+    regional = medium.regional_vote(start, disputed)
+    labelled = np.flatnonzero(majority.total() > 0.3)
+    mismatch = sum(float(own.take(labelled).sum()) for own in medium.unlikenesses)
+    mismatch /= max(len(labelled), 1) * len(aligned)
+    if not options.patches:
+        return (majority, regional, regional), mismatch
+    patched = medium.patch_vote(start, disputed, options.context_weight)
     if options.fine_patches:
-        start, fine = fused.resampled(view.fine.grid).labels(), level("fine", settings.fine_mm)
-        fused = fine.vote(start, boundary_band(start.voxels, 2), options.context_weight)
-    return majority, fused
+        start = patched.resampled(view.fine.grid).labels()
+        fine = _Level.of(view, "fine", aligned, settings.fine_mm)
+        patched = fine.patch_vote(start, boundary_band(start.voxels, 2), options.context_weight)
+    return (majority, regional, patched.blended(regional.resampled(patched.grid))), mismatch
 
 
 def regional_unlikeness(image: Scan, descriptors: np.ndarray, unit_mm: float) -> np.ndarray:
@@ -68,20 +71,46 @@ def regional_unlikeness(image: Scan, descriptors: np.ndarray, unit_mm: float) ->
 
 @dataclass(frozen=True, eq=False)
 class _Level:
+    """The target and the aligned atlases, on one grid."""
+
     scan: Scan
-    sources: list[Scan]
-    warps: list[Warp]
-    labels: list[LabelMap]
+    images: Sequence[Scan]
+    unlikenesses: Sequence[np.ndarray]
+    labels: Sequence[LabelMap]
+    majority: SoftLabels
     unit_mm: float
 
-    def vote(self, start: LabelMap, band: np.ndarray, context_weight: float) -> SoftLabels:
+    @classmethod
+    def of(cls, view: View, name: str, aligned: Sequence[Aligned], unit_mm: float) -> "_Level":
+        scan = getattr(view, name)
+        labels = thread_map(
+            lambda own: warp_labels(own.region.labels, scan.grid, own.warp), aligned
+        )
+        labels = abstaining(labels, [own.region.atlas.indices for own in aligned])
+        majority, descriptors = majority_vote(labels), self_similarity(scan)
+        samples = np.flatnonzero(majority.total() > 0)
+        samples = samples[:: len(samples) // _MATCHED_SAMPLES + 1]
+
+        def compare(own: Aligned) -> tuple[Scan, np.ndarray]:
+            image = warp_scan(getattr(own.region.view, name), scan.grid, own.warp)
+            image = matched(image, scan, samples)
+            return image, regional_unlikeness(image, descriptors, unit_mm)
+
+        images, unlikenesses = zip(*thread_map(compare, aligned), strict=True)
+        return cls(scan, images, unlikenesses, labels, majority, unit_mm)
+
+    def regional_vote(self, start: LabelMap, band: np.ndarray) -> SoftLabels:
+        flat = np.flatnonzero(band)
+        distances = np.stack([own.take(flat) for own in self.unlikenesses], axis=1)
+        labels = np.stack([own.voxels.take(flat) for own in self.labels], axis=1)
+        votes = weighted_votes(distances, labels, sharpness=REGIONAL_SHARPNESS)
+        return votes.onto(start, np.argwhere(band))
+
+    def patch_vote(self, start: LabelMap, band: np.ndarray, context_weight: float) -> SoftLabels:
         scan, unit_mm = self.scan, self.unit_mm
         offsets = nearest_offsets(scan.grid.spacing_mm, _PATCH_VOXELS)
         blur = unit_mm / scan.grid.spacing_mm
         stencils = [Stencil(offsets, 0, 0.9), Stencil(3 * offsets, blur, 0.9)]
-        descriptors = self_similarity(scan)
-        samples = np.flatnonzero(band | (start.voxels > 0))
-        samples = samples[:: len(samples) // 5000 + 1]
         scales = self._context_scales(start, context_weight)
 
         def describe(image: Scan, labels: LabelMap) -> Describe:
@@ -98,9 +127,8 @@ class _Level:
             return lambda voxels: patches.at(voxels, context[tuple(voxels.T)] * scales)
 
         def voter(n: int) -> Voter:
-            image = matched(warp_scan(self.sources[n], scan.grid, self.warps[n]), scan, samples)
-            factors = regional_unlikeness(image, descriptors, unit_mm) ** 2
-            return Voter(describe(image, self.labels[n]), self.labels[n].voxels, factors)
+            labels = self.labels[n]
+            return Voter(describe(self.images[n], labels), labels.voxels, self.unlikenesses[n])
 
         voters = thread_map(voter, range(len(self.labels)))
         window = nearest_offsets(scan.grid.spacing_mm, _WINDOW_VOXELS)

@@ -7,6 +7,9 @@ that it was trained on.
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import compress
+
+import numpy as np
 
 from atlasweave.fusion.corrector import examples_from
 from atlasweave.fusion.network import Examples, Network, train_network
@@ -35,6 +38,7 @@ from atlasweave.runtime.threads import thread_map
 _MOST_TRIALS = 24
 _FOLDS = 4
 _EXAMPLES_PER_TRIAL = 35_000
+_SOUND_SHARE = 0.6
 _MOST_REVISITED = 10
 _GOOD_ENOUGH_DICE = 0.9
 _WORTHWHILE_GAIN = 0.005
@@ -44,6 +48,7 @@ def prepare(library: Library, atlas: Atlas) -> None:
     """Derive all that `auto` needs of one atlas, unless it is stored already."""
     locate.prepare(library, atlas)
     AtlasRegion.of(atlas, library.settings)
+    atlas.scan_fingerprint()
 
 
 def learn(library: Library) -> Learned:
@@ -54,7 +59,8 @@ def learn(library: Library) -> Learned:
     model, trials, scores = learn_corrector(library, trials, options)
     in_one_piece, trials, scores = learn_clean_up(trials, scores)
     signs = thread_map(lambda own: signs_of(own.draft.beliefs[-1], own.draft.beliefs[0]), trials)
-    trust = Trust.fit(signs, scores, len(library.structures))
+    mismatches = [trial.draft.mismatch for trial in trials]
+    trust = Trust.fit(signs, scores, mismatches, len(library.structures))
     atlas_dice = {
         trial.atlas.name: {library.structures[n - 1].id: dice for n, dice in own.items()}
         for trial, own in zip(trials, scores, strict=True)
@@ -67,11 +73,12 @@ def learn_corrector(
 ) -> tuple[Model, list[Trial], Scores]:
     """Train round after round, for as long as each one helps."""
     model, scores = Model(), scores_of(trials)
+    teachers = _teachers(trials, scores)
     for step in rounds_of(library.settings)[: options.corrections]:
         changed, chosen = trials, model.revisited
         if model.networks:
             changed, chosen = _revisit(library, trials, scores if options.revisit else [])
-        if not (fitted := _cross_fit(library, changed, step)):
+        if not (fitted := _cross_fit(library, changed, step, teachers)):
             break
         network, changed = fitted
         changed_scores = scores_of(changed)
@@ -101,13 +108,22 @@ def learn_clean_up(
     return chosen, thread_map(partial(cleaned, chosen), trials), final
 
 
+def _teachers(trials: Sequence[Trial], scores: Scores) -> set[str]:
+    """The atlases worth learning from. Labels that fusion misses grossly are likely wrong."""
+    means = np.array([np.mean(list(own.values())) for own in scores])
+    sound = means >= _SOUND_SHARE * np.median(means)
+    return {trial.atlas.name for trial in compress(trials, sound)}
+
+
 def _cross_fit(
-    library: Library, trials: Sequence[Trial], step: Round
+    library: Library, trials: Sequence[Trial], step: Round, teachers: Collection[str]
 ) -> tuple[Network, list[Trial]] | None:
     """A network trained on all trials, and each trial corrected by one that never saw it."""
     seed, folds = library.settings.seed, min(_FOLDS, len(trials))
 
     def gather(trial: Trial) -> list[Examples]:
+        if trial.atlas.name not in teachers:
+            return []
         scene, known = step.scene(trial.draft), trial.atlas.indices
         truth = trial.truth().resampled(scene.scan.grid)
         return examples_from(scene, truth, known, count=_EXAMPLES_PER_TRIAL, seed=seed)

@@ -7,6 +7,10 @@ import numpy as np
 from atlasweave.fusion.network import Network
 from atlasweave.library.atlas import Arrays
 from atlasweave.pipeline.auto.trust import Trust
+from atlasweave.runtime.errors import InputError
+
+_EDITION = 1
+"""Raise it whenever stored networks stop fitting the features."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +30,7 @@ class Model:
             "revisited": np.array(self.revisited, int),
             "in_one_piece": np.array(self.in_one_piece, int),
         }
+        parts["model"] = {"edition": np.array([_EDITION])}
         return {f"{part}-{name}": own for part in parts for name, own in parts[part].items()}
 
     @classmethod
@@ -34,6 +39,11 @@ class Model:
         for key, array in arrays.items():
             part, name = key.split("-")
             parts.setdefault(part, {})[name] = array
+        if parts and parts.pop("model", {}).get("edition") != _EDITION:
+            raise InputError(
+                "The library's corrector was trained by another release. "
+                "Run `atlasweave build` with --overwrite to train it again."
+            )
         chosen = {name: tuple(own.tolist()) for name, own in parts.pop("structures", {}).items()}
         trust = Trust(**parts.pop("trust")) if "trust" in parts else None
         networks = tuple(Network.from_arrays(parts[name]) for name in sorted(parts))

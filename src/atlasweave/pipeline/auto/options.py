@@ -7,11 +7,11 @@ from atlasweave.runtime.errors import InputError
 
 @dataclass(frozen=True)
 class AutoOptions:
-    atlases: int = 14
+    atlases: int = 16
     """How many of the best-fitting atlases vote."""
     deformable: bool = True
     patches: bool = True
-    """Without patch search, the aligned atlases' majority decides."""
+    """Without patch search, atlases are weighted by regions alone."""
     fine_patches: bool = False
     """Search again on the fine grid, along the boundaries that the medium grid gave."""
     context_weight: float = 0.0

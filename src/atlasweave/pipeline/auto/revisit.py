@@ -11,13 +11,12 @@ from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.settings import Settings
-from atlasweave.pipeline.auto.fuse import regional_unlikeness
+from atlasweave.pipeline.auto.fuse import REGIONAL_SHARPNESS, regional_unlikeness
 from atlasweave.pipeline.auto.regions import Placed, focus_on
 from atlasweave.runtime.threads import thread_map
 
 _LEVELS = (Level(2, 4, 3), Level(1.4, 4, 2), Level(1, 4, 2))
 _VOXELS_ACROSS = 40
-_SHARPNESS = 6
 
 
 def revisit(
@@ -70,6 +69,6 @@ def _vote(
         )
     if not masks:
         return None
-    weights = np.exp(_SHARPNESS * (1 - np.array(costs) / np.min(costs, axis=0)))
+    weights = np.exp(REGIONAL_SHARPNESS * (1 - np.array(costs) / np.min(costs, axis=0)))
     shares = np.einsum("a...,a...->...", weights, np.array(masks)) / (255 * weights.sum(axis=0))
     return Region(box, rescale(shares, target.grid, whole)).trimmed(0.02)

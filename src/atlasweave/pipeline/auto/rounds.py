@@ -35,7 +35,7 @@ class Round:
 
 def rounds_of(settings: Settings) -> list[Round]:
     """One round for each grid. A second on the same grid does not help."""
-    first = Round("medium", fusion_mm(settings), reach=4, memory=1)
+    first = Round("medium", fusion_mm(settings), reach=4, memory=2)
     if first.unit_mm == settings.fine_mm:
         return [first]
     return [first, Round("fine", settings.fine_mm, reach=3, memory=2)]

@@ -38,7 +38,7 @@ class Trial:
 
 def leave_one_out(library: Library, options: AutoOptions, most: int) -> list[Trial]:
     """Trials of at most so many atlases, spread evenly. A lone atlas has none."""
-    distinct = list({atlas.folder: atlas for atlas in library.atlases}.values())
+    distinct = list({atlas.scan_fingerprint(): atlas for atlas in library.atlases}.values())
     if len(distinct) < 2:
         return []
     places = np.linspace(0, len(distinct) - 1, min(len(distinct), most)).round()
@@ -61,7 +61,8 @@ def mean_dice(scores: Scores) -> float:
 
 
 def _try(library: Library, options: AutoOptions, atlas: Atlas) -> Trial | None:
-    others = tuple(other for other in library.atlases if other.folder != atlas.folder)
+    own = atlas.scan_fingerprint()
+    others = tuple(other for other in library.atlases if other.scan_fingerprint() != own)
     draft = make_draft(
         replace(library, atlases=others), Target(atlas.scan(), atlas.upright), options
     )

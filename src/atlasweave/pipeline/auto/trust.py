@@ -10,6 +10,8 @@ from atlasweave.image.soft_labels import SoftLabels
 _RIDGE = 0.05
 _LEAST_AGREEMENT = 0.05
 """Scans of another anatomy stay below this share of agreeing forest votes."""
+_MOST_MISMATCH = 55.0
+"""For a library too small to show what is usual."""
 _DOUBTFUL_SHARE = 0.75
 """Of the usual Dice."""
 
@@ -38,12 +40,15 @@ class Trust:
     usual_dice: np.ndarray
     usual_signs: np.ndarray
     slopes: np.ndarray
+    mismatches: np.ndarray
+    """Of each atlas, with the others aligned to it."""
 
     @classmethod
     def fit(
         cls,
         signs: Sequence[Signs],
         dice: Sequence[Mapping[int, float]],
+        mismatches: Sequence[float],
         structure_count: int,
     ) -> "Trust | None":
         rows = [
@@ -62,7 +67,7 @@ class Trust:
         spread = changes.T @ changes
         ridge = np.diag(_RIDGE * spread.diagonal() + 1e-4)
         slopes = np.linalg.solve(spread + ridge, changes.T @ (values[:, 0] - usual[indices, 0]))
-        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0))
+        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), np.array(mismatches))
 
     def confidence(self, signs: Signs) -> dict[int, float]:
         """The Dice to expect of each structure that was found."""
@@ -74,13 +79,18 @@ class Trust:
 
 
 def doubts_about(
-    agreement: float, confidence: Mapping[int, float], trust: Trust | None
+    agreement: float, mismatch: float, confidence: Mapping[int, float], trust: Trust | None
 ) -> tuple[str, ...]:
     """Reasons to distrust a whole scan's labels."""
     if agreement < _LEAST_AGREEMENT:
         return (
             "The scan is unlike the library: the atlases do not agree on where they lie in it.",
         )
+    limit = _MOST_MISMATCH
+    if trust:
+        limit = float(max(1.15 * np.median(trust.mismatches), 1.08 * trust.mismatches.max()))
+    if mismatch > limit:
+        return ("The scan is unlike the library: even aligned, the atlases do not resemble it.",)
     if trust and confidence:
         expected, usual = (
             np.mean(list(confidence.values())),

@@ -1,0 +1,63 @@
+"""What all benchmarks share."""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+
+def parser_for(description, *, parts):
+    parser = argparse.ArgumentParser(
+        description=description, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("data", nargs="?", type=Path, default=Path("../shared/data"))
+    parser.add_argument("--cache", type=Path, default=Path("../atlasweave-benchmarks"))
+    parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
+    return parser
+
+
+def arguments(description, *, parts):
+    parser = parser_for(description, parts=parts)
+    parser.add_argument("--ants-python", default=sys.executable, help="a Python that has ANTsPy")
+    return parser.parse_args()
+
+
+def cached(path, compute):
+    """A JSON value, computed only if the file is not there yet."""
+    if not path.exists():
+        text = json.dumps(compute())
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.with_suffix(".partial").write_text(text, encoding="utf-8")
+        path.with_suffix(".partial").replace(path)
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def timed(function, *arguments, **options):
+    """A call's CPU seconds and its result."""
+    start = time.process_time()
+    result = function(*arguments, **options)
+    return time.process_time() - start, result
+
+
+def print_table(title, header, rows):
+    print(f"\n{title}\n")
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def run(*words):
+    """Run `atlasweave`. Returns its CPU seconds, wall seconds and peak memory in MB."""
+    started = time.perf_counter()
+    command = [Path(sys.executable).with_name("atlasweave"), *map(str, words)]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"{command} failed.")
+    return {
+        "cpu_s": usage.ru_utime + usage.ru_stime,
+        "wall_s": time.perf_counter() - started,
+        "peak_mb": usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
+    }
