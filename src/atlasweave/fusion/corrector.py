@@ -11,8 +11,6 @@ from atlasweave.runtime.threads import chunks, thread_map
 
 _VOXELS_AT_ONCE = 8192
 _NEGLIGIBLE = 0.01
-_BIAS = 0.2
-"""Dice is highest where a voxel joins at a little under even odds."""
 
 
 def correct(scene: Scene, network: Network) -> SoftLabels:
@@ -22,9 +20,10 @@ def correct(scene: Scene, network: Network) -> SoftLabels:
         evidence = Evidence(scene, index)
         values = (evidence.probability > 0.5).astype(np.float32)
         for rows in chunks(len(evidence.voxels), _VOXELS_AT_ONCE):
-            answers = network.predict(evidence.features(rows), index, bias=_BIAS)
+            answers = network.predict(evidence.features(rows), index)
             values[tuple(evidence.voxels[rows].T)] = np.where(answers > _NEGLIGIBLE, answers, 0)
-        return Region(evidence.box, values).trimmed()
+        region = Region(evidence.box, values).trimmed()
+        return region and Region(region.box, centred_for_dice(region.values))
 
     largest_first = sorted(
         scene.current.regions, key=lambda n: -scene.current.regions[n].values.size
@@ -35,6 +34,21 @@ def correct(scene: Scene, network: Network) -> SoftLabels:
     for region in result.regions.values():
         region.values[:] /= np.maximum(total[region.box], 1)
     return result
+
+
+def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:
+    """Shift all odds, so that the voxels above one half give the best expected Dice.
+
+    A voxel is worth including if its probability is over half of that Dice. A structure with no
+    likely voxel is probably absent, and stays as it is.
+    """
+    ranked = np.sort(probabilities[probabilities > 0])[::-1]
+    if ranked[0] <= 0.5:
+        return probabilities
+    overlaps = np.cumsum(ranked, dtype=float)
+    threshold = float((overlaps / (np.arange(1, len(ranked) + 1) + overlaps[-1])).max())
+    raised = probabilities * np.float32(1 / threshold - 1)
+    return raised / (raised + (1 - probabilities))
 
 
 def examples_from(

@@ -52,15 +52,13 @@ class Network:
         weights = tuple(arrays[f"weights{n}"] for n in range(3))
         return cls(weights, tuple(arrays[f"biases{n}"] for n in range(3)), arrays["limits"])
 
-    def predict(self, features: np.ndarray, structure: int, *, bias: float = 0) -> np.ndarray:
-        """The probability of each row, with `bias` added to its log odds."""
-        logits = np.empty(len(features), np.float32)
+    def predict(self, features: np.ndarray, structure: int) -> np.ndarray:
+        """The probability of each row."""
+        logits = np.empty((len(features), 1), np.float32)
         for rows in chunks(len(features), _ROWS_AT_ONCE):
             block = np.minimum(np.maximum(features[rows], self.limits[0]), self.limits[1])
-            logits[rows] = self._activations(block, np.full(len(block), structure, np.uint16))[-1][
-                :, 0
-            ]
-        return _sigmoid(logits + np.float32(bias))
+            logits[rows] = self._activations(block, np.full(len(block), structure, np.uint16))[-1]
+        return _sigmoid(logits[:, 0])
 
     def _activations(self, features: np.ndarray, structures: np.ndarray) -> list[np.ndarray]:
         layers = [features]

@@ -22,8 +22,9 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
         if number:
             draft = revisited(draft, library, model.revisited if options.revisit else ())
         draft = step.corrected(draft, network)
-    belief = largest_pieces(draft.beliefs[-1], model.in_one_piece if options.clean_up else ())
-    confidence = model.trust.confidence(signs_of(belief, draft.beliefs[0])) if model.trust else {}
+    *earlier, belief = draft.beliefs
+    belief = largest_pieces(belief, model.in_one_piece if options.clean_up else ())
+    confidence = model.trust.confidence(signs_of([*earlier, belief])) if model.trust else {}
     belief = smoothed(belief, draft.view.fine, options.smoothness)
     doubts = doubts_about(draft.agreement, draft.mismatch, confidence, model.trust)
     return Estimate(belief, tuple(draft.affines), confidence, doubts)

@@ -13,7 +13,6 @@ import numpy as np
 
 from atlasweave.fusion.corrector import examples_from
 from atlasweave.fusion.network import Examples, Network, train_network
-from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Learned, Library
 from atlasweave.pipeline import locate
@@ -39,9 +38,8 @@ _MOST_TRIALS = 24
 _FOLDS = 4
 _EXAMPLES_PER_TRIAL = 35_000
 _SOUND_SHARE = 0.6
-_MOST_REVISITED = 10
-_GOOD_ENOUGH_DICE = 0.9
-_WORTHWHILE_GAIN = 0.005
+_MOST_REVISITED = 12
+_GOOD_ENOUGH_DICE = 0.92
 
 
 def prepare(library: Library, atlas: Atlas) -> None:
@@ -58,7 +56,7 @@ def learn(library: Library) -> Learned:
         return Learned()
     model, trials, scores = learn_corrector(library, trials, options)
     in_one_piece, trials, scores = learn_clean_up(trials, scores)
-    signs = thread_map(lambda own: signs_of(own.draft.beliefs[-1], own.draft.beliefs[0]), trials)
+    signs = thread_map(lambda own: signs_of(own.draft.beliefs), trials)
     mismatches = [trial.draft.mismatch for trial in trials]
     trust = Trust.fit(signs, scores, mismatches, len(library.structures))
     atlas_dice = {
@@ -77,7 +75,9 @@ def learn_corrector(
     for step in rounds_of(library.settings)[: options.corrections]:
         changed, chosen = trials, model.revisited
         if model.networks:
-            changed, chosen = _revisit(library, trials, scores if options.revisit else [])
+            chosen = _worst_structures(scores) if options.revisit else ()
+            again = partial(_revisit_one, library, chosen)
+            changed = spread("Aligning structures again", again, trials)
         if not (fitted := _cross_fit(library, changed, step, teachers)):
             break
         network, changed = fitted
@@ -95,8 +95,8 @@ def learn_clean_up(
     """Find the structures that gain from keeping only their largest piece."""
 
     def cleaned(indices: Collection[int], trial: Trial) -> Trial:
-        beliefs = trial.draft.beliefs
-        return trial.believing(beliefs[0], largest_pieces(beliefs[-1], indices))
+        *earlier, last = trial.draft.beliefs
+        return trial.believing(*earlier, largest_pieces(last, indices))
 
     before = by_structure(scores)
     tidy = thread_map(lambda trial: cleaned(before, trial).dice(), trials)
@@ -147,25 +147,10 @@ def _cross_fit(
     return networks[folds], tracked_map("Testing the corrector", correct, range(len(trials)))
 
 
-def _revisit(
-    library: Library, trials: Sequence[Trial], scores: Scores
-) -> tuple[list[Trial], tuple[int, ...]]:
-    """Align the worst structures again, and keep that for those where it helps."""
-    before = by_structure(scores)
-    worst = sorted((n for n in before if before[n] < _GOOD_ENOUGH_DICE), key=before.__getitem__)
-    again = partial(_revisit_one, library, worst[:_MOST_REVISITED])
-    tried = spread("Aligning structures again", again, trials)
-    after = by_structure(scores_of(tried))
-    chosen = tuple(n for n in before if after[n] > before[n] + _WORTHWHILE_GAIN)
-
-    def only_chosen(trial: Trial) -> Trial:
-        *older, last, second, blend = trial.draft.beliefs
-        kept = ({n: own.regions[n] for n in chosen if n in own.regions} for own in (second, blend))
-        return trial.believing(
-            *older, last, *(SoftLabels(last.grid, last.regions | k) for k in kept)
-        )
-
-    return [only_chosen(trial) for trial in tried], chosen
+def _worst_structures(scores: Scores) -> tuple[int, ...]:
+    dice = by_structure(scores)
+    poor = sorted((n for n in dice if dice[n] < _GOOD_ENOUGH_DICE), key=dice.__getitem__)
+    return tuple(poor[:_MOST_REVISITED])
 
 
 def _revisit_one(library: Library, indices: Collection[int], trial: Trial) -> Trial:

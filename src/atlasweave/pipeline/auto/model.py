@@ -18,7 +18,7 @@ class Model:
     networks: tuple[Network, ...] = ()
     """One for each round of the corrector that proved to help."""
     revisited: tuple[int, ...] = ()
-    """The structures that gain from a second alignment."""
+    """The structures that get a second alignment."""
     in_one_piece: tuple[int, ...] = ()
     """The structures that gain from keeping only their largest piece."""
     trust: Trust | None = None

@@ -15,8 +15,13 @@ from atlasweave.pipeline.auto.fuse import REGIONAL_SHARPNESS, regional_unlikenes
 from atlasweave.pipeline.auto.regions import Placed, focus_on
 from atlasweave.runtime.threads import thread_map
 
-_LEVELS = (Level(2, 4, 3), Level(1.4, 4, 2), Level(1, 4, 2))
-_VOXELS_ACROSS = 40
+_LEVELS = (
+    Level(2.8, cell=4, reach=3),
+    Level(1.8, cell=4, reach=2),
+    Level(1.2, cell=4, reach=2),
+    Level(1, cell=2, reach=1, stiffness=1, smoothing=0.8),
+)
+_VOXELS_ACROSS = 56
 
 
 def revisit(

@@ -19,9 +19,11 @@ Signs = Mapping[int, np.ndarray]
 """For each structure found: its log volume, then measures that rise with its Dice."""
 
 
-def signs_of(final: SoftLabels, majority: SoftLabels) -> Signs:
-    """How crisp each structure is, and how well the aligned atlases' plain vote bears it out."""
-    votes, signs = majority.resampled(final.grid).regions, {}
+def signs_of(beliefs: Sequence[SoftLabels]) -> Signs:
+    """How crisp the last belief is, and how well the first and the one before bear it out."""
+    final, signs = beliefs[-1], {}
+    votes = beliefs[0].resampled(final.grid).regions
+    steadiness = beliefs[-2].resampled(final.grid).dice(final)
     for index, region in final.regions.items():
         chosen = region.values > 0.5
         if size := np.count_nonzero(chosen):
@@ -29,7 +31,8 @@ def signs_of(final: SoftLabels, majority: SoftLabels) -> Signs:
             support = 0.0
             if vote := votes.get(index):
                 support = 2 * vote.within(region.box)[chosen].sum() / (size + vote.values.sum())
-            signs[index] = np.array([np.log(size * final.grid.voxel_ml), crispness, support])
+            log_volume = np.log(size * final.grid.voxel_ml)
+            signs[index] = np.array([log_volume, crispness, support, steadiness[index]])
     return signs
 
 
