@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import ndimage
 
-from atlasweave.alignment.deformable import Aligner, shift_costs
+from atlasweave.alignment.deformable import Aligner, CellComparer
 from atlasweave.alignment.descriptors import self_similarity, unlikeness
 from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.image.grid import Grid
@@ -49,13 +49,13 @@ def test_thick_slices_are_described_alone(thick):
     assert np.array_equal(np.flip(self_similarity(flipped), thick), self_similarity(scan))
 
 
-def test_shift_costs_match_a_loop():
+def test_CellComparer_match_a_loop():
     random = np.random.default_rng(0)
     cell, reach = np.array([2, 4, 4]), np.array([1, 2, 1])
     target = random.integers(0, 256, (4, 4, 8, 16), np.uint8)
     moving = random.integers(0, 256, (6, 8, 10, 16), np.uint8)
     weights = random.random((2, 1, 2), np.float32)
-    costs = shift_costs(target, moving, cell, reach, weights)
+    costs = CellComparer(target, cell, reach).costs(moving, weights)
     rows = np.indices(cell[:2]).sum(axis=0) % 2 == 0
     for index in np.ndindex(costs.shape):
         corner = np.array(index[:3]) * cell

@@ -70,57 +70,59 @@ class Aligner:
 
 class _Stage:
     def __init__(self, target: Scan, spacing_mm: float, level: Level) -> None:
-        self.spacing_mm, self._level = spacing_mm, level
+        self.spacing_mm = spacing_mm
         grid = target.grid.coarsened(spacing_mm)
         voxel_mm = grid.spacing_mm
-        self._cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
-        self._cell[2] += self._cell[2] % 2  # rows are compared two voxels at a time
-        self._reach = np.maximum(np.round(level.reach * spacing_mm / voxel_mm), 1).astype(int)
-        counts = -(-np.array(grid.shape) // self._cell)
-        self._grid = Grid.regular(counts * self._cell, voxel_mm, grid.origin_mm)
-        self._cells = self._grid.with_spacing(voxel_mm * self._cell)
+        cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
+        cell[2] += cell[2] % 2  # rows are compared two voxels at a time
+        reach = np.maximum(np.round(level.reach * spacing_mm / voxel_mm), 1).astype(int)
+        counts = -(-np.array(grid.shape) // cell)
+        padded = Grid.regular(counts * cell, voxel_mm, grid.origin_mm)
+        self._cells = padded.with_spacing(voxel_mm * cell)
         self._searched = Grid.regular(
-            self._grid.shape + 2 * self._reach, voxel_mm, grid.origin_mm - self._reach * voxel_mm
+            padded.shape + 2 * reach, voxel_mm, grid.origin_mm - reach * voxel_mm
         )
         self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
-        self._target = self_similarity(rescale_scan(target, self._grid))
+        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded)), cell, reach)
+        cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
+        self._penalties = level.stiffness * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
+        self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
     def refine(self, source: Scan, warp: Warp, focus: LabelMap) -> Warp:
         moving = self_similarity(warp_scan(source, self._searched, warp))
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
-        costs = shift_costs(self._target, moving, self._cell, self._reach, weights)
-        level, voxel_mm = self._level, self._grid.spacing_mm
-        cell_sizes = self._cells.spacing_mm / (self.spacing_mm * level.cell)
-        strains = voxel_mm / self.spacing_mm / cell_sizes[:, None]
-        shifts = smooth_shifts(costs, level.stiffness * strains**2) * voxel_mm
-        shifts = gaussian(shifts, level.smoothing / cell_sizes)
+        shifts = smooth_shifts(self._comparer.costs(moving, weights), self._penalties)
+        shifts = gaussian(shifts * self._voxel_mm, self._smoothing)
         return Warp(warp.affine, shifts + warp.shifts_at(self._centres_mm + shifts), self._cells)
 
 
-def shift_costs(
-    target: np.ndarray, moving: np.ndarray, cell: np.ndarray, reach: np.ndarray, weights: np.ndarray
-) -> np.ndarray:
-    """Each cell's weighted mean descriptor difference, by cell (3 axes) and shift (3 axes).
+class CellComparer:
+    """The target's descriptors cut into cells, ready to be compared at every shift in reach."""
 
-    `moving` is larger than `target` by `reach` on every side.
-    """
-    pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T
-    pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]  # neighbouring rows say much the same
-    pairs = np.resize(pairs, (-(-len(pairs) // 4) * 4, 3))  # the kernel takes four at a time
-    costs = np.zeros((*weights.shape, *(2 * reach + 1)), np.float32)
-    corners = np.indices(weights.shape).reshape(3, -1).T * cell
+    def __init__(self, target: np.ndarray, cell: np.ndarray, reach: np.ndarray) -> None:
+        pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T
+        if len(pairs) > 4:  # neighbouring rows say much the same
+            pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]
+        pairs = np.resize(pairs, (-(-len(pairs) // 4) * 4, 3))  # the kernel takes four at a time
+        shape = target.shape[:3]
+        corners = np.indices((shape // cell).tolist()).reshape(3, -1).T * cell
+        self._target, self._sides = target, (2 * reach + 1).tolist()
+        self._here = [flat_offsets(own, shape) * CHANNELS for own in (corners, pairs)]
+        *self._there, self._shifts = (
+            flat_offsets(own, tuple(2 * reach + shape)) * CHANNELS
+            for own in (corners, pairs, cube_offsets(reach) + reach)
+        )
+        self._share = np.float32(1 / (len(pairs) * 2 * CHANNELS))
 
-    def in_bytes(offsets: np.ndarray, volume: np.ndarray) -> np.ndarray:
-        return flat_offsets(offsets, volume.shape) * CHANNELS
+    def costs(self, moving: np.ndarray, weights: np.ndarray) -> np.ndarray:
+        """Each cell's weighted mean descriptor difference, by cell (3 axes) and shift (3 axes).
 
-    _compare_cells(
-        (target, in_bytes(corners, target), in_bytes(pairs, target)),
-        (moving, in_bytes(corners, moving), in_bytes(pairs, moving)),
-        in_bytes(cube_offsets(reach) + reach, moving),
-        (weights.ravel() / (len(pairs) * 2 * CHANNELS)).astype(np.float32),
-        costs.reshape(weights.size, -1),
-    )
-    return costs
+        `moving` is larger than the target by the reach on every side.
+        """
+        costs = np.empty((weights.size, len(self._shifts)), np.float32)
+        fixed, moved = (self._target, *self._here), (moving, *self._there)
+        _compare_cells(fixed, moved, self._shifts, weights.ravel() * self._share, costs)
+        return costs.reshape(*weights.shape, *self._sides)
 
 
 _Cells = tuple[np.ndarray, np.ndarray, np.ndarray]
@@ -134,10 +136,8 @@ def _compare_cells(
     moving, moving_corners, moving_pairs = moved
     totals = np.empty(len(shifts), np.int32)
     for cell in range(len(weights)):
-        if weights[cell] == 0:
-            continue
         totals[:] = 0
-        for n in range(0, len(target_pairs), 4):
+        for n in range(0, len(target_pairs) if weights[cell] else 0, 4):
             here = _four(target_pairs, n, target_corners[cell])
             a, b, c, d = _four(moving_pairs, n, moving_corners[cell])
             for shift in range(len(shifts)):

@@ -4,10 +4,12 @@ Twelve are the self-similarity context of Heinrich et al. (MICCAI 2013): how unl
 the patches around six neighbours are. The other four repeat the intensity.
 """
 
+from functools import lru_cache
 from itertools import combinations
 
 import numpy as np
 
+from atlasweave.image.filters import edge_padded
 from atlasweave.image.offsets import flat_offsets
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.kernels import inlined, kernel
@@ -23,16 +25,10 @@ _HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
 
 def self_similarity(scan: Scan) -> np.ndarray:
     """Descriptors of a byte image, of shape (*scan.grid.shape, 16)."""
-    arms, pooling = _pattern(scan.grid.spacing_mm)
-    margins = np.abs(arms).max(axis=0) + pooling
-    padded = np.pad(scan.voxels, margins[:, None].repeat(2, 1), mode="edge")
-    a_b = list(combinations(flat_offsets(arms, padded.shape).tolist(), 2))
-    # Each pair of neighbours has a parallel twin, so six difference images serve all twelve.
-    pairs = np.array([(a, sign * b) for a, b in a_b for sign in (1, -1)])
-    pools = flat_offsets(np.diag(pooling), padded.shape)
-    differences = _pooled_differences(padded.ravel(), pairs[:, 1] - pairs[:, 0], pools)
+    margins, steps, pools, starts = _layout(scan.grid.shape, tuple(scan.grid.spacing_mm.tolist()))
+    padded = edge_padded(np.ascontiguousarray(scan.voxels), margins)
+    differences = _pooled_differences(padded.ravel(), steps, pools)
     words = np.empty((*scan.grid.shape, CHANNELS // 4), np.uint32)
-    starts = np.stack([pairs[:, 0], -pairs[:, 1]], axis=1).ravel()
     _normalise(padded, differences, starts, margins, words)
     return words.view(np.uint8)
 
@@ -40,6 +36,19 @@ def self_similarity(scan: Scan) -> np.ndarray:
 def unlikeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The mean difference between two descriptor volumes at each voxel, as float32."""
     return _differences(first, second).reshape(first.shape[:3])
+
+
+@lru_cache(maxsize=64)
+def _layout(shape: tuple[int, ...], spacing_mm: tuple[float, ...]) -> tuple[np.ndarray, ...]:
+    """The padding, and as flat offsets the steps to compare, to pool along, and to read at."""
+    arms, pooling = _pattern(np.array(spacing_mm))
+    margins = np.abs(arms).max(axis=0) + pooling
+    padded = tuple(2 * margins + shape)
+    a_b = combinations(flat_offsets(arms, padded).tolist(), 2)
+    # Each pair of neighbours has a parallel twin, so six difference images serve all twelve.
+    pairs = np.array([(a, sign * b) for a, b in a_b for sign in (1, -1)])
+    starts = np.stack([pairs[:, 0], -pairs[:, 1]], axis=1).ravel()
+    return margins, pairs[:, 1] - pairs[:, 0], flat_offsets(np.diag(pooling), padded), starts
 
 
 def _pattern(spacing_mm: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -95,9 +104,8 @@ def _normalise(
     image = padded.ravel()
     for i in range(words.shape[0]):
         for j in range(words.shape[1]):
-            row = ((i + margins[0]) * padded.shape[1] + j + margins[1]) * padded.shape[2] + margins[
-                2
-            ]
+            row = (i + margins[0]) * padded.shape[1] + j + margins[1]
+            row = row * padded.shape[2] + margins[2]
             least[:], sums[:] = 65535, 0
             for channel in range(12):
                 first = np.uint64(row + starts[channel])

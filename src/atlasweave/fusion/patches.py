@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.image.filters import dilate, gaussian
+from atlasweave.image.filters import dilate, edge_padded, gaussian
 from atlasweave.image.offsets import cube_offsets, flat_offsets
 from atlasweave.runtime.kernels import kernel
 
@@ -38,7 +38,7 @@ class Patches:
             image = voxels
             if np.any(stencil.sigma_voxels):
                 image = (gaussian(voxels, stencil.sigma_voxels) + 0.5).astype(np.uint8)
-            self._images.append(np.pad(image, self._margins[:, None].repeat(2, 1), mode="edge"))
+            self._images.append(edge_padded(np.ascontiguousarray(image), self._margins))
         self._taps = [flat_offsets(s.offsets, self._images[0].shape) for s in stencils]
 
     def at(self, voxels: np.ndarray, context: np.ndarray | None = None) -> np.ndarray:

@@ -63,12 +63,12 @@ class Grid:
     @classmethod
     def regular(cls, shape: ArrayLike, spacing_mm: ArrayLike, origin_mm: ArrayLike = 0) -> "Grid":
         """A grid whose axes are the frame's own."""
-        linear = np.diag(np.broadcast_to(spacing_mm, 3))
-        return cls(tuple(int(n) for n in np.asarray(shape)), affine_of(linear, origin_mm))
+        affine = affine_of(np.eye(3) * spacing_mm, origin_mm)
+        return cls(tuple(np.asarray(shape, int).tolist()), affine)
 
     @cached_property
     def spacing_mm(self) -> np.ndarray:
-        return np.linalg.norm(self.affine[:3, :3], axis=0)
+        return np.sqrt(np.square(self.affine[:3, :3]).sum(axis=0))
 
     @cached_property
     def inverse(self) -> np.ndarray:
@@ -136,8 +136,8 @@ class Grid:
 
     def with_spacing(self, spacing_mm: ArrayLike) -> "Grid":
         """A regular grid with the same centre, which covers this one."""
-        spacing = np.broadcast_to(spacing_mm, 3)
-        shape = np.maximum(np.ceil(np.ptp(self.corners_mm, axis=0) / spacing - 1e-3), 1)
+        spacing = np.asarray(spacing_mm)
+        shape = np.maximum(np.ceil(np.abs(self.affine[:3, :3]) @ self.shape / spacing - 1e-3), 1)
         return Grid.regular(shape, spacing, self.centre_mm - (shape - 1) / 2 * spacing)
 
     def coarsened(self, spacing_mm: float) -> "Grid":

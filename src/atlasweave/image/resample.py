@@ -23,8 +23,9 @@ class Warp:
     shift_grid: Grid = field(default_factory=lambda: Grid.regular((1, 1, 1), 1))
 
     def shifts_at(self, points_mm: np.ndarray) -> np.ndarray:
-        indices = self.shift_grid.to_index(points_mm).reshape(-1, 3).astype(np.float32)
-        return _interpolate_vectors(self.shifts_mm, indices).reshape(points_mm.shape)
+        points = np.ascontiguousarray(points_mm, float).reshape(-1, 3)
+        shifts = _interpolate_vectors(self.shifts_mm, self.shift_grid.inverse, points)
+        return shifts.reshape(points_mm.shape)
 
     def apply(self, points_mm: np.ndarray) -> np.ndarray:
         return transform_points(self.affine, points_mm + self.shifts_at(points_mm))
@@ -39,18 +40,13 @@ def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
         straight = warp_scan(Scan(voxels, source), target.with_spacing(spacing))
         voxels, source = straight.voxels, straight.grid
     steps, firsts = target.spacing_mm / source.spacing_mm, source.to_index(target.origin_mm)
-    for axis in range(3):
-        centres = np.round(firsts[axis] + steps[axis] * np.arange(target.shape[axis]), 5)
-        first = int(centres[0])
-        if first >= 0 and np.array_equal(
-            centres, np.arange(first, voxels.shape[axis])[: len(centres)]
-        ):
-            voxels = voxels[(slice(None),) * axis + (slice(first, first + len(centres)),)]
-            continue
-        reach = max(round(float(steps[axis]), 5), 1.0)
-        sources = np.floor(centres - reach)[:, None] + 1 + np.arange(int(np.ceil(2 * reach)))
-        weights = np.maximum(1 - np.abs(sources - centres[:, None]) / reach, 0)
-        voxels = blend_axis(voxels, axis, sources, weights / weights.sum(axis=1, keepdims=True))
+    for axis, (first, step) in enumerate(zip(firsts.tolist(), steps.tolist(), strict=True)):
+        start, count = round(first), target.shape[axis]
+        drift = max(abs(first - start), abs(first - start + (step - 1) * (count - 1)))
+        if drift < 1e-5 and 0 <= start <= voxels.shape[axis] - count:
+            voxels = voxels[(slice(None),) * axis + (slice(start, start + count),)]
+        else:
+            voxels = blend_axis(voxels, axis, *_tents(first, step, count, max(step, 1.0)))
     return np.ascontiguousarray(voxels, np.float32)
 
 
@@ -88,12 +84,42 @@ def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
     """The warp in voxels: a matrix, shifts already resampled along rows, and their placement."""
     to_source = source.inverse @ warp.affine
     to_shifts = warp.shift_grid.inverse @ target.affine
-    along_row = to_shifts[2, 2] * np.arange(target.shape[2]) + to_shifts[2, 3]
-    fractions = along_row % 1
-    shifts = np.moveaxis(warp.shifts_mm @ to_source[:3, :3].T.astype(np.float32), 3, 2)
-    sources = np.floor(along_row)[:, None] + [0, 1]
-    rows = blend_axis(shifts, 3, sources, np.stack([1 - fractions, fractions], axis=1))
+    along_row = _tents(to_shifts[2, 3], to_shifts[2, 2], target.shape[2], 1.0)
+    rows = blend_axis(_in_voxels(warp.shifts_mm, to_source), 3, *along_row)
     return (to_source @ target.affine).astype(np.float32), rows, to_shifts.astype(np.float32)
+
+
+@kernel
+def _tents(first: float, step: float, count: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
+    """For `blend_axis`: weights that fall to zero at `reach` from evenly spaced centres."""
+    reach = np.round(reach, 5)
+    firsts = np.empty(count, np.intp)
+    weights = np.empty((count, int(np.ceil(2 * reach))), np.float32)
+    for n in range(count):
+        centre, total = np.round(first + step * n, 5), 0.0
+        firsts[n] = np.floor(centre - reach) + 1
+        for tap in range(weights.shape[1]):
+            # Rounding must not let a voxel at the very reach leak in.
+            weights[n, tap] = max(np.round(reach - abs(firsts[n] + tap - centre), 7), 0)
+            total += weights[n, tap]
+        for tap in range(weights.shape[1]):
+            weights[n, tap] /= total
+    return firsts, weights
+
+
+@kernel
+def _in_voxels(shifts_mm: np.ndarray, to_source: np.ndarray) -> np.ndarray:
+    """The shifts in source voxels, with their components before the last axis."""
+    ni, nj, nk, _ = shifts_mm.shape
+    result = np.empty((ni, nj, 3, nk), np.float32)
+    for i in range(ni):
+        for j in range(nj):
+            for axis in range(3):
+                a, b, c = to_source[axis, 0], to_source[axis, 1], to_source[axis, 2]
+                for k in range(nk):
+                    x, y, z = shifts_mm[i, j, k, 0], shifts_mm[i, j, k, 1], shifts_mm[i, j, k, 2]
+                    result[i, j, axis, k] = a * x + b * y + c * z
+    return result
 
 
 @inlined
@@ -188,12 +214,15 @@ def _sample_nearest(
 
 
 @kernel
-def _interpolate_vectors(vectors: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    result = np.empty(indices.shape, np.float32)
-    for n in range(len(indices)):
-        i0, i1, fi = _straddle(indices[n, 0], vectors.shape[0])
-        j0, j1, fj = _straddle(indices[n, 1], vectors.shape[1])
-        k0, k1, fk = _straddle(indices[n, 2], vectors.shape[2])
+def _interpolate_vectors(
+    vectors: np.ndarray, to_index: np.ndarray, points_mm: np.ndarray
+) -> np.ndarray:
+    """The vectors lie on a regular grid."""
+    result = np.empty(points_mm.shape, np.float32)
+    for n in range(len(points_mm)):
+        i0, i1, fi = _straddle(to_index[0, 0] * points_mm[n, 0] + to_index[0, 3], vectors.shape[0])
+        j0, j1, fj = _straddle(to_index[1, 1] * points_mm[n, 1] + to_index[1, 3], vectors.shape[1])
+        k0, k1, fk = _straddle(to_index[2, 2] * points_mm[n, 2] + to_index[2, 3], vectors.shape[2])
         for axis in range(3):
             a = _mix(vectors[i0, j0, k0, axis], vectors[i0, j0, k1, axis], fk)
             b = _mix(vectors[i0, j1, k0, axis], vectors[i0, j1, k1, axis], fk)
