@@ -71,6 +71,8 @@ class Evidence:
         near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(scene.reach)
         doubtful = (self.probability > 0.03) & (self.probability < 0.95)
         self.voxels = np.argwhere(near | doubtful)
+        # Not a cached property: before Python 3.12, all threads would queue for its one lock.
+        self._channels = self._make_channels()
 
     def features(self, rows: slice | np.ndarray) -> np.ndarray:
         """One float32 row for each of `voxels[rows]`."""
@@ -100,8 +102,7 @@ class Evidence:
         ]
         return sides[0] - sides[1]
 
-    @cached_property
-    def _channels(self) -> np.ndarray:
+    def _make_channels(self) -> np.ndarray:
         """The volumes that features are read from. Intensities are relative to the core's."""
         scene, box, own = self._scene, self.box, self.probability
         raw, smooth, broad, texture, anything, *slopes = (image[box] for image in scene.images)

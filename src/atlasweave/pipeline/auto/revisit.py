@@ -1,12 +1,16 @@
 """A second alignment, of one structure alone, around its first estimate."""
 
 from collections.abc import Collection, Sequence
+from functools import reduce
+from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 
 from atlasweave.alignment.deformable import Aligner, Level
 from atlasweave.alignment.descriptors import self_similarity
 from atlasweave.alignment.moments import Moments, fit_moments, stack_stiffness
+from atlasweave.image.grid import Grid
 from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
@@ -24,6 +28,11 @@ _LEVELS = (
 _VOXELS_ACROSS = 56
 
 
+class _Opinion(NamedTuple):
+    mask: np.ndarray
+    unlikeness: np.ndarray
+
+
 def revisit(
     scan: Scan,
     estimate: SoftLabels,
@@ -33,47 +42,66 @@ def revisit(
 ) -> SoftLabels:
     """The estimate, on the scan's grid, with the atlases' new vote for the chosen structures."""
     regions = estimate.regions
-
-    def vote(index: int) -> Region | None:
-        return _vote(scan, regions[index], index, placed, settings)
-
     chosen = [index for index in indices if index in regions]
-    votes = zip(chosen, thread_map(vote, chosen), strict=True)
+    visits = thread_map(lambda index: _Visit(scan, regions[index], index, settings), chosen)
+    # One list of all pairs keeps every thread busy, however few the structures are.
+    opinions = thread_map(lambda pair: pair[0].opinion(pair[1]), product(visits, placed))
+
+    def vote(n: int) -> Region | None:
+        return visits[n].vote([own for own in opinions[n * len(placed) :][: len(placed)] if own])
+
+    votes = zip(chosen, thread_map(vote, range(len(chosen))), strict=True)
     return SoftLabels(scan.grid, regions | {index: region for index, region in votes if region})
 
 
-def _vote(
-    scan: Scan, estimate: Region, index: int, placed: Sequence[Placed], settings: Settings
-) -> Region | None:
-    peak = estimate.values.max()
-    body = (estimate.values >= peak / 2).astype(np.uint16)
-    moments = Moments.of(LabelMap(body, scan.grid.crop(estimate.box)), 1)
-    box = (estimate.trimmed(0.2 * peak) or estimate).box
-    margin_mm = 6 * settings.fine_mm + 0.12 * np.cbrt(scan.grid.crop(box).extent_mm.prod())
-    box = scan.grid.grow(box, margin_mm)
-    whole = scan.grid.crop(box)
-    unit_mm = max(0.9 * settings.fine_mm, np.cbrt(whole.extent_mm.prod()) / _VOXELS_ACROSS)
-    target = rescale_scan(scan.crop(box), whole.coarsened(unit_mm))
-    aligner, descriptors = Aligner(target, unit_mm, _LEVELS), self_similarity(target)
-    stiffness = stack_stiffness(scan.grid, 1.0)
-    masks, costs = [], []
-    for own in placed:
-        if not (found := own.region.structure(index)):
-            continue
-        around = own.region.labels.grid.grow(found[0], 1.5 * margin_mm)
-        source = own.region.view.fine.crop(around)
-        mask = Scan((own.region.labels.voxels[around] == index) * np.uint8(255), source.grid)
+class _Visit:
+    """The surroundings of one structure, on a grid of its own scale."""
+
+    def __init__(self, scan: Scan, estimate: Region, index: int, settings: Settings) -> None:
+        peak = estimate.values.max()
+        body = (estimate.values >= peak / 2).astype(np.uint16)
+        self._index, self._stiffness = index, stack_stiffness(scan.grid, 1.0)
+        self._moments = Moments.of(LabelMap(body, scan.grid.crop(estimate.box)), 1)
+        box = (estimate.trimmed(0.2 * peak) or estimate).box
+        self._margin_mm = 6 * settings.fine_mm + 0.12 * _side_mm(scan.grid.crop(box))
+        self._box = scan.grid.grow(box, self._margin_mm)
+        around = scan.crop(self._box)
+        self._unit_mm = max(0.9 * settings.fine_mm, _side_mm(around.grid) / _VOXELS_ACROSS)
+        target = rescale_scan(around, around.grid.coarsened(self._unit_mm))
+        self._fine, self._grid = around.grid, target.grid
+        self._aligner = Aligner(target, self._unit_mm, _LEVELS)
+        self._descriptors = self_similarity(target)
+
+    def opinion(self, atlas: Placed) -> _Opinion | None:
+        """None if the atlas lacks the structure."""
+        region, unit_mm = atlas.region, self._unit_mm
+        if not (found := region.structure(self._index)):
+            return None
+        box, moments = found
+        around = region.labels.grid.grow(box, 1.5 * self._margin_mm)
+        source = region.view.fine.crop(around)
+        mask = Scan((region.labels.voxels[around] == self._index) * np.uint8(255), source.grid)
         source = rescale_scan(source, source.grid.coarsened(unit_mm))
         coarse = source.grid.coarsened(2 * unit_mm)
         focus = focus_on(rescale_scan(mask, coarse).voxels > 0, coarse, 2 * unit_mm)
-        start = Warp(fit_moments(moments, found[1], start=own.affine, stiffness=stiffness))
-        warp = aligner.align(source, start, focus=focus)
-        masks.append(warp_scan(mask, target.grid, warp).voxels)
-        costs.append(
-            regional_unlikeness(warp_scan(source, target.grid, warp), descriptors, unit_mm)
-        )
-    if not masks:
-        return None
-    weights = np.exp(REGIONAL_SHARPNESS * (1 - np.array(costs) / np.min(costs, axis=0)))
-    shares = np.einsum("a...,a...->...", weights, np.array(masks)) / (255 * weights.sum(axis=0))
-    return Region(box, rescale(shares, target.grid, whole)).trimmed(0.02)
+        start = fit_moments(self._moments, moments, start=atlas.affine, stiffness=self._stiffness)
+        warp = self._aligner.align(source, Warp(start), focus=focus)
+        image = warp_scan(source, self._grid, warp)
+        unlikeness = regional_unlikeness(image, self._descriptors, unit_mm)
+        return _Opinion(warp_scan(mask, self._grid, warp).voxels, unlikeness)
+
+    def vote(self, opinions: Sequence[_Opinion]) -> Region | None:
+        if not opinions:
+            return None
+        least = reduce(np.minimum, (own.unlikeness for own in opinions))
+        votes, total = np.zeros((2, *self._grid.shape), np.float32)
+        for mask, unlikeness in opinions:
+            weight = np.exp(REGIONAL_SHARPNESS * (1 - unlikeness / least))
+            votes += weight * mask
+            total += weight
+        shares = rescale(votes / (255 * total), self._grid, self._fine)
+        return Region(self._box, shares).trimmed(0.02)
+
+
+def _side_mm(grid: Grid) -> float:
+    return float(np.cbrt(grid.extent_mm.prod()))
