@@ -18,6 +18,7 @@ from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.simd import absolute_distance_32
+from atlasweave.runtime.threads import thread_map
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ class Aligner:
     """A byte image, ready to have any number of others aligned to it."""
 
     def __init__(self, target: Scan, spacing_mm: float, levels: Sequence[Level] = LEVELS) -> None:
-        self._stages = [_Stage(target, spacing_mm * level.voxel, level) for level in levels]
+        self._stages = thread_map(lambda own: _Stage(target, spacing_mm * own.voxel, own), levels)
 
     def align(self, source: Scan, start: Warp, *, focus: LabelMap | None = None) -> Warp:
         """Refine a warp from the target to the source.

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from atlasweave.image.filters import box_mean
+from atlasweave.image.filters import box_mean, edge_padded
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import thread_map
@@ -42,7 +42,7 @@ class BoxMeans:
 
         def fill(box: int) -> None:
             mean = (box_mean(voxels, radii[box]) + np.float32(0.5)).astype(np.uint8)
-            means[POINT + box] = np.pad(mean, margin[:, None].repeat(2, axis=1), mode="edge")
+            means[POINT + box] = edge_padded(mean, margin)
 
         thread_map(fill, range(len(radii)))
         return cls(means, margin, spacing)

@@ -5,10 +5,10 @@ from numpy.typing import ArrayLike
 
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.kernels import inlined, kernel
+from atlasweave.runtime.lanes import LANES, Lanes, load, repeated, root, store
 
 _WALL = 1e18
 """The intensity around the image. No path pays for a step onto it, and its square is finite."""
-_LANES = 8
 
 
 def geodesic_distance(
@@ -62,7 +62,7 @@ def geodesic_distance(
         raise InputError("The image holds NaN or infinite values. Replace them first.")
     planes, rows, width = image.shape
     inner = np.s_[1:-1, 1:-1, 1 : width + 1]
-    heights = np.full((planes + 2, rows + 2, -(-width // _LANES) * _LANES + 2), _WALL, np.float32)
+    heights = np.full((planes + 2, rows + 2, -(-width // LANES) * LANES + 2), _WALL, np.float32)
     np.multiply(image, np.float32(gamma), out=heights[inner])
     distances = np.full(heights.shape, reach_mm, np.float32)
     np.copyto(distances[inner], 0, where=seeds)
@@ -106,8 +106,9 @@ def _lesser(first: np.float32, second: np.float32) -> np.float32:
 
 
 @inlined
-def _step(change: np.float32, square_mm: np.float32) -> np.float32:
-    return np.sqrt(square_mm + change * change)
+def _step(own: Lanes, heights: np.ndarray, at: int, square_mm: np.float32) -> Lanes:
+    change = own - load(heights, at)
+    return root(repeated(square_mm) + change * change)
 
 
 @kernel
@@ -121,7 +122,7 @@ def _scan(
     """`changed_in` is the last pass that lowered each row: only fresh rows are looked at again."""
     planes, rows, width = heights.shape[0] - 2, heights.shape[1] - 2, heights.shape[2] - 2
     best, costs = np.empty(width, np.float32), np.empty(width, np.float32)
-    along = squares[2]
+    zero = np.float32(0)
     for turn in range(passes):
         back = 1 if turn % 2 else -1
         settled = turn > 0
@@ -133,27 +134,27 @@ def _scan(
                 nearest = max(changed_in[i + back, j], changed_in[i, j + back], changed_in[i, j])
                 if max(around, nearest) < turn - 1:
                     continue
-                for k in range(width):
-                    best[k] = distances[i, j, k + 1]
-                    behind = np.uint64(k + 1 + back)
-                    costs[k] = _step(heights[i, j, k + 1] - heights[i, j, behind], along)
-                for source in range(4):
-                    di, dj = (back, source - 1) if source < 3 else (0, back)
-                    si, sj = i + di, j + dj
-                    if changed_in[si, sj] < turn - 1:
-                        continue
-                    straight = np.float32(di * di) * squares[0] + np.float32(dj * dj) * squares[1]
-                    slanted = straight + along
-                    for k in range(width):
-                        own = heights[i, j, k + 1]
-                        a = distances[si, sj, k] + _step(own - heights[si, sj, k], slanted)
-                        b = distances[si, sj, k + 1] + _step(own - heights[si, sj, k + 1], straight)
-                        c = distances[si, sj, k + 2] + _step(own - heights[si, sj, k + 2], slanted)
-                        best[k] = _lesser(_lesser(a, b), _lesser(c, best[k]))
-                carried = np.float32(np.inf)
-                for n in range(width):
-                    at = np.uint64(width - 1 - n if turn % 2 else n)
-                    best[at] = carried = _lesser(carried + costs[at], best[at])
+                here, carried = (i * (rows + 2) + j) * (width + 2) + 1, np.float32(np.inf)
+                # The serial part trails by one run, so that it overlaps the square roots.
+                for run in range(0, width + LANES, LANES):
+                    k = width - LANES - run if turn % 2 else run
+                    if run < width:
+                        own, least = load(heights, here + k), load(distances, here + k)
+                        store(costs, k, _step(own, heights, here + k + back, squares[2]))
+                        for source in range(4):
+                            di, dj = (back, source - 1) if source < 3 else (0, back)
+                            if changed_in[i + di, j + dj] < turn - 1:
+                                continue
+                            there = here + k + (di * (rows + 2) + dj) * (width + 2)
+                            straight = (squares[0] if di else zero) + (squares[1] if dj else zero)
+                            for dk in (-1, 0, 1):
+                                square = straight + squares[2] if dk else straight
+                                step = _step(own, heights, there + dk, square)
+                                least = min(load(distances, there + dk) + step, least)
+                        store(best, k, least)
+                    for n in range(LANES if run else 0):
+                        at = np.uint64(k + 2 * LANES - 1 - n if turn % 2 else k - LANES + n)
+                        best[at] = carried = _lesser(carried + costs[at], best[at])
                 lowered = False
                 for k in range(width):
                     lowered |= best[k] < distances[i, j, k + 1]

@@ -11,7 +11,11 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+Lanes = Any
+"""What `load` gives. It has `+`, `-`, `*` and `min`."""
 
 LANES = 16
 RUN = 8
@@ -27,6 +31,7 @@ class _LanesType(types.Type):
 
 _LANES = _LanesType()
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
+_operation: Callable[..., Callable[..., Any]] = intrinsic
 
 
 def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
@@ -40,7 +45,7 @@ def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
     return builder.shuffle_vector(first, second, mask)
 
 
-@intrinsic
+@_operation
 def load(_: Any, array: Any, at: Any) -> Any:
     """From float32 or bytes."""
 
@@ -51,7 +56,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
     return _LANES(array, types.intp), emit
 
 
-@intrinsic
+@_operation
 def store(_: Any, array: Any, at: Any, values: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer = _pointer(context, builder, array, *arguments[:2], LANES)
@@ -60,7 +65,7 @@ def store(_: Any, array: Any, at: Any, values: Any) -> Any:
     return types.void(array, types.intp, _LANES), emit
 
 
-@intrinsic
+@_operation
 def repeated(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         single = builder.insert_element(ir.Constant(_VECTOR, None), arguments[0], _INT32(0))
@@ -69,7 +74,16 @@ def repeated(_: Any, value: Any) -> Any:
     return _LANES(types.float32), emit
 
 
-@intrinsic
+@_operation
+def root(_: Any, values: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f32"
+        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+    return _LANES(_LANES), emit
+
+
+@_operation
 def where_less(_: Any, first: Any, second: Any, chosen: Any, otherwise: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.select(builder.fcmp_ordered("<", *arguments[:2]), *arguments[2:])
@@ -115,7 +129,7 @@ def _mover(*, into_lanes: bool) -> Callable[..., None]:
     def move(_: Any, array: Any, starts: Any, at: Any, lanes: Any, lanes_at: Any) -> Any:
         return types.void(array, starts, types.intp, lanes, types.intp), emit
 
-    return intrinsic(move)
+    return _operation(move)
 
 
 # Each takes (array, starts, at, lanes, lanes_at), and copies RUN values for each lane:
