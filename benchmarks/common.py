@@ -50,8 +50,14 @@ def print_table(title, header, rows):
 
 def run(*words):
     """Run `atlasweave`. Returns its CPU seconds, wall seconds and peak memory in MB."""
+    # A child's peak memory starts at its parent's, so a small process stands between.
+    command = [sys.executable, __file__, *map(str, words)]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def measured_run(words):
     started = time.perf_counter()
-    command = [Path(sys.executable).with_name("atlasweave"), *map(str, words)]
+    command = [Path(sys.executable).with_name("atlasweave"), *words]
     process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:
@@ -61,3 +67,7 @@ def run(*words):
         "wall_s": time.perf_counter() - started,
         "peak_mb": usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10),
     }
+
+
+if __name__ == "__main__":
+    print(json.dumps(measured_run(sys.argv[1:])))

@@ -24,6 +24,7 @@ import atlasweave
 
 ANTS_OPTIONS = {"hippocampus": (0, 3), "cardiac": (0, 3), "abdomen": (3, 2)}
 """Voxel size in mm (0 for the scan's own) and search radius."""
+PHANTOM_ATLASES = 16
 
 
 def library_for(given, name):
@@ -81,14 +82,13 @@ def scaling(given, scratch):
         f"{ratio:.1f} times its usual time, {large['peak_mb']:.0f} MB",
     )
 
-    write_parcellations(scratch / "parcels", atlases=3)
+    write_parcellations(scratch / "parcels", PHANTOM_ATLASES)
     build = run("build", scratch / "parcels", "-o", scratch / "library", "-q")
     one = segment(scratch / "library", scratch / "parcels" / "imagesTs")
-    dice = atlasweave.evaluate(
-        scratch / "results" / "3.nii.gz", scratch / "parcels/labelsTs/3.nii.gz"
-    )
+    (truth,) = (scratch / "parcels" / "labelsTs").iterdir()
+    dice = atlasweave.evaluate(scratch / "results" / truth.name, truth)
     yield (
-        "256x256x256 phantom, 100 structures, 3 atlases",
+        f"256x256x256 phantom, 100 structures, {PHANTOM_ATLASES} atlases",
         f"build {build['cpu_s']:.0f} CPU s, {build['peak_mb']:.0f} MB; "
         f"segment {one['cpu_s']:.0f} CPU s, {one['peak_mb']:.0f} MB; Dice {dice.mean_dice:.3f}",
     )

@@ -78,6 +78,32 @@ def test_a_chain_of_cells_gets_the_exact_optimum(axis):
     assert shifts.reshape(3, 3) == pytest.approx(best, abs=0.5)
 
 
+def slow_min_marginals(costs, pair):
+    """Along the first axis, by dynamic programming over a table of all pairs of shifts."""
+
+    def heard(chain):
+        messages = [np.zeros_like(chain[0])]
+        for own in chain[:-1]:
+            messages.append(((messages[-1] + own)[..., None] + pair).min(axis=-2))
+        return np.array(messages)
+
+    return costs + heard(costs) + heard(costs[::-1])[::-1]
+
+
+@pytest.mark.parametrize("cells", [(1, 1, 1), (2, 7, 3), (5, 4, 9)])
+@pytest.mark.parametrize("reach", [(1, 1, 1), (3, 1, 2)])
+def test_a_block_of_cells_agrees_with_slow_messages_along_each_axis(cells, reach):
+    random, steps = np.random.default_rng(0), cube_offsets(reach)
+    costs = random.uniform(0, 10, (*cells, len(steps))).astype(np.float32)
+    penalties, jumps, totals = random.uniform(0.2, 1, (3, 3)), steps[:, None] - steps, costs
+    for axis in (2, 1, 0):
+        pair = np.where(np.abs(jumps).max(axis=2) > 2, np.inf, jumps**2 @ penalties[axis])
+        chains = np.moveaxis(totals, axis, 0).astype(float)
+        totals = np.moveaxis(slow_min_marginals(chains, pair), 0, axis)
+    shifts = smooth_shifts(costs.reshape(*cells, *(2 * np.array(reach) + 1)), penalties)
+    assert np.array_equal(np.rint(shifts), steps[totals.argmin(axis=3)])
+
+
 def test_a_smooth_deformation_is_recovered():
     source = texture((40, 44, 48))
     shifts = np.random.default_rng(1).normal(0, 2, (3, 3, 3, 3)).astype(np.float32)

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from atlasweave.fusion.corrector import correct, examples_from
+from atlasweave.fusion.corrector import centred_for_dice, correct, examples_from
 from atlasweave.fusion.evidence import Evidence, Scene
 from atlasweave.fusion.network import Examples, Network, train_network
 from atlasweave.image.filters import gaussian
@@ -90,3 +90,18 @@ def test_a_feature_that_never_varied_in_training_has_no_say():
     assert np.array_equal(
         network.predict(features + np.array([0, 3], "f"), 1), network.predict(features, 1)
     )
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_centred_probabilities_choose_the_set_with_the_best_expected_dice(seed):
+    chances = np.append(np.random.default_rng(seed).random(9) ** 2, [0, 0.6]).astype(np.float32)
+    sets = np.indices([2] * len(chances)).reshape(len(chances), -1).T
+    best = sets[(sets @ chances / (sets.sum(axis=1) + chances.sum())).argmax()]
+    centred = centred_for_dice(chances)
+    assert np.array_equal(centred > 0.5, best)
+    assert np.array_equal(np.argsort(centred), np.argsort(chances))
+
+
+def test_centring_does_not_raise_a_structure_that_is_probably_absent():
+    chances = np.array([0.1, 0.45, 0.3], np.float32)
+    assert np.array_equal(centred_for_dice(chances), chances)

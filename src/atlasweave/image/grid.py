@@ -63,7 +63,7 @@ class Grid:
     @classmethod
     def regular(cls, shape: ArrayLike, spacing_mm: ArrayLike, origin_mm: ArrayLike = 0) -> "Grid":
         """A grid whose axes are the frame's own."""
-        affine = affine_of(np.eye(3) * spacing_mm, origin_mm)
+        affine = affine_of(np.eye(3) * np.asarray(spacing_mm), origin_mm)
         return cls(tuple(np.asarray(shape, int).tolist()), affine)
 
     @cached_property

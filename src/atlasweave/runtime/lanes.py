@@ -50,7 +50,8 @@ def load(_: Any, array: Any, at: Any) -> Any:
     """From float32 or bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        values = builder.load(_pointer(context, builder, array, *arguments, LANES), align=1)
+        pointer = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
+        values = builder.load(pointer, align=1)
         return builder.uitofp(values, _VECTOR) if array.dtype == types.uint8 else values
 
     return _LANES(array, types.intp), emit
@@ -59,7 +60,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
 @_operation
 def store(_: Any, array: Any, at: Any, values: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = _pointer(context, builder, array, *arguments[:2], LANES)
+        pointer = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
         builder.store(arguments[2], pointer, align=4)
 
     return types.void(array, types.intp, _LANES), emit

@@ -34,7 +34,9 @@ from atlasweave.pipeline.execution import spread
 from atlasweave.runtime.progress import tracked_map
 from atlasweave.runtime.threads import thread_map
 
-_MOST_TRIALS = 24
+_FEWEST_TRIALS, _MOST_TRIALS = 8, 24
+_BOXED_VOXELS_IN_HAND = 8e7
+"""A trial holds about 20 bytes for each voxel in the box of each structure."""
 _FOLDS = 4
 _EXAMPLES_PER_TRIAL = 35_000
 _SOUND_SHARE = 0.6
@@ -51,7 +53,7 @@ def prepare(library: Library, atlas: Atlas) -> None:
 
 def learn(library: Library) -> Learned:
     options = AutoOptions()
-    trials = leave_one_out(library, options, _MOST_TRIALS)
+    trials = leave_one_out(library, options, trial_count(library))
     if len(trials) < 2:
         return Learned()
     model, trials, scores = learn_corrector(library, trials, options)
@@ -64,6 +66,13 @@ def learn(library: Library) -> Learned:
         for trial, own in zip(trials, scores, strict=True)
     }
     return Learned(replace(model, in_one_piece=in_one_piece, trust=trust).arrays(), atlas_dice)
+
+
+def trial_count(library: Library) -> int:
+    """How many atlases to label from the others: as many as fit in memory together."""
+    regions = (AtlasRegion.of(atlas, library.settings) for atlas in library.atlases)
+    affordable = _BOXED_VOXELS_IN_HAND / max(np.mean([own.boxed_voxels for own in regions]), 1)
+    return int(np.clip(affordable, _FEWEST_TRIALS, _MOST_TRIALS))
 
 
 def learn_corrector(

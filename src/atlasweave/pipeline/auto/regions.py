@@ -64,6 +64,11 @@ class AtlasRegion:
         view = View(Scan(*placed("fine")), Scan(*placed("medium")))
         return cls(atlas, view, LabelMap(*placed("labels")), LabelMap(*placed("focus")), arrays)
 
+    @property
+    def boxed_voxels(self) -> int:
+        """The summed sizes of the structures' boxes in `labels`."""
+        return int(np.diff(self.arrays["boxes"].reshape(-1, 3, 2)).prod(axis=1).sum())
+
     def structure(self, index: int) -> tuple[Box, Moments] | None:
         """Where one structure lies in `labels`, if it does."""
         rows = np.flatnonzero(self.arrays["indices"] == index)
@@ -94,7 +99,7 @@ def expected_box(grid: Grid, placed: Sequence[Placed], settings: Settings) -> Bo
     return grid.box_around([low, high])
 
 
-def focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
+def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
     """Weights for the alignment, which fall away from a mask to a floor."""
     distances = euclidean_distance(mask, spacing_mm=grid.spacing_mm, reach_mm=5 * reach_mm)
     weights = _FOCUS_FLOOR + (1 - _FOCUS_FLOOR) * np.exp(-distances / reach_mm)
@@ -110,7 +115,7 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
     covered = soft.resampled(coarse).total() > 0
     points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
-    focus = focus_on(covered, coarse, _FOCUS_REACH * settings.region_mm)
+    focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.region_mm)
     volumes: dict[str, Scan | LabelMap] = {
         "fine": view.fine,
         "medium": view.medium,

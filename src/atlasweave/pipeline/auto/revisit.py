@@ -16,14 +16,15 @@ from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.pipeline.auto.fuse import REGIONAL_SHARPNESS, regional_unlikeness
-from atlasweave.pipeline.auto.regions import Placed, focus_on
+from atlasweave.pipeline.auto.regions import Placed
 from atlasweave.runtime.threads import thread_map
 
 _LEVELS = (
-    Level(2.8, cell=4, reach=3),
-    Level(1.8, cell=4, reach=2),
-    Level(1.2, cell=4, reach=2),
-    Level(1, cell=2, reach=1, stiffness=1, smoothing=0.8),
+    Level(2.8, cell=4, reach=3, stiffness=0.2),
+    Level(1.8, cell=4, reach=2, stiffness=0.2),
+    Level(1.2, cell=4, reach=2, stiffness=0.2),
+    Level(1.2, cell=2, reach=1, stiffness=0.5, smoothing=0.7),
+    Level(1, cell=2, reach=1, stiffness=0.5, smoothing=0.7),
 )
 _VOXELS_ACROSS = 56
 
@@ -82,10 +83,8 @@ class _Visit:
         source = region.view.fine.crop(around)
         mask = Scan((region.labels.voxels[around] == self._index) * np.uint8(255), source.grid)
         source = rescale_scan(source, source.grid.coarsened(unit_mm))
-        coarse = source.grid.coarsened(2 * unit_mm)
-        focus = focus_on(rescale_scan(mask, coarse).voxels > 0, coarse, 2 * unit_mm)
         start = fit_moments(self._moments, moments, start=atlas.affine, stiffness=self._stiffness)
-        warp = self._aligner.align(source, Warp(start), focus=focus)
+        warp = self._aligner.align(source, Warp(start))
         image = warp_scan(source, self._grid, warp)
         unlikeness = regional_unlikeness(image, self._descriptors, unit_mm)
         return _Opinion(warp_scan(mask, self._grid, warp).voxels, unlikeness)
