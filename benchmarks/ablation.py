@@ -92,7 +92,7 @@ def count_figures(dataset, count, folder):
             source = dataset / image.parent.name.replace("images", kind) / image.name
             shutil.copyfile(source, folder / "dataset" / kind / image.name)
     library, scans, options = folder / "library", dataset / "imagesTs", ("--overwrite", "-q")
-    build = run("build", folder / "dataset", "-o", library, "--threads", 1, *options)
+    build = run("build", folder / "dataset", "-o", library, *options)
     segment = run("segment", library, scans, "-o", folder / "results", "--threads", 1, *options)
     evaluation = atlasweave.evaluate(folder / "results", dataset / "labelsTs")
     return [
@@ -107,7 +107,7 @@ if __name__ == "__main__":
     given = arguments(__doc__, parts=["stages", "counts"])
     folder = given.cache / "ablation"
     if "stages" in given.parts:
-        with use_threads(1):
+        with use_threads(None):
             columns = [list(stage_figures(given.data / n, folder / n)) for n in TRIALS_AND_VOTERS]
         print_table("Stages", ["", *TRIALS_AND_VOTERS], zip(VARIANTS, *columns, strict=True))
     if "counts" in given.parts:

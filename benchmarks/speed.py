@@ -13,6 +13,7 @@ Both use the libraries that accuracy.py leaves in the cache, and build them if t
 import os
 import subprocess
 import tempfile
+import time
 from pathlib import Path
 
 import nibabel
@@ -21,6 +22,8 @@ from common import arguments, cached, print_table, run
 from scipy import ndimage
 
 import atlasweave
+from atlasweave.alignment.smooth_shifts import smooth_shifts
+from atlasweave.runtime.threads import thread_map, use_threads
 
 ANTS_OPTIONS = {"hippocampus": (0, 3), "cardiac": (0, 3), "abdomen": (3, 2)}
 """Voxel size in mm (0 for the scan's own) and search radius."""
@@ -62,11 +65,12 @@ def scaling(given, scratch):
         return run("segment", library, *scans, *words)
 
     atlasweave.segment(library, scans[0])
+    yield "Two threads against one, a kernel alone", f"{kernel_scaling():.2f} times as fast"
     alone = [atlasweave.segment(library, scans[0], threads=n)[0].record.seconds for n in (1, 2)]
-    yield "Two threads against one, one abdominal scan", f"{alone[0] / alone[1]:.2f} times as fast"
-    batch = [segment(library, *scans[:4], threads=n) for n in (1, 2)]
+    yield "The same, one abdominal scan", f"{alone[0] / alone[1]:.2f} times as fast"
+    batch = [segment(library, *scans, threads=n) for n in (1, 2)]
     gain, peak = batch[0]["wall_s"] / batch[1]["wall_s"], batch[1]["peak_mb"]
-    yield "The same, a batch of four", f"{gain:.2f} times as fast, {peak:.0f} MB"
+    yield "The same, all its test scans as a batch", f"{gain:.2f} times as fast, {peak:.0f} MB"
 
     image, shape = nibabel.load(scans[0]), (512, 512, 1000)
     steps = np.divide(image.shape, shape)
@@ -92,6 +96,23 @@ def scaling(given, scratch):
         f"build {build['cpu_s']:.0f} CPU s, {build['peak_mb']:.0f} MB; "
         f"segment {one['cpu_s']:.0f} CPU s, {one['peak_mb']:.0f} MB; Dice {dice.mean_dice:.3f}",
     )
+
+
+def kernel_scaling():
+    """What the machine allows: two equal jobs that share nothing and need no interpreter."""
+
+    def job(_):
+        costs = np.ones((20, 20, 20, 5, 5, 5), np.float32)
+        for _ in range(500):
+            smooth_shifts(costs, np.ones((3, 3)))
+
+    def wall_seconds(threads):
+        started = time.perf_counter()
+        with use_threads(threads):
+            thread_map(job, range(2))
+        return time.perf_counter() - started
+
+    return wall_seconds(1) / wall_seconds(2)
 
 
 def write_parcellations(folder, atlases):

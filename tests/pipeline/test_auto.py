@@ -15,7 +15,7 @@ from atlasweave.pipeline.auto.draft import choose_voters
 from atlasweave.pipeline.auto.finish import largest_pieces
 from atlasweave.pipeline.auto.trust import Trust, doubts_about
 
-NODULE = 5
+LEFT_TWIN, NODULE = 2, 5
 
 
 @pytest.fixture(scope="module")
@@ -130,11 +130,24 @@ def test_strays_go_unless_they_may_join_beyond_the_view():
 def test_confidence_follows_the_signs_that_tracked_dice():
     crispness = np.linspace(0.6, 0.95, 12)
     signs = [{1: np.array([3, own, 0.8])} for own in crispness]
-    trust = Trust.fit(signs, [{1: own - 0.05} for own in crispness], [40, 42], 1)
+    dice = [{1: own - 0.05} for own in crispness]
+    trust = Trust.fit(signs, dice, [(0.3, 40), (0.4, 42)], 1)
     assert trust.confidence({1: np.array([3, 0.9, 0.8])})[1] == pytest.approx(0.85, abs=0.01)
     assert not doubts_about(0.5, 43, {1: 0.7}, trust)
     for agreement, mismatch, confidence in [(0.01, 43, 0.7), (0.5, 50, 0.7), (0.5, 43, 0.4)]:
         assert doubts_about(agreement, mismatch, {1: confidence}, trust)
+    assert doubts_about(0.04, 43, {1: 0.7}, trust)
+    assert not doubts_about(0.04, 43, {1: 0.7}, Trust.fit(signs, dice, [(0.06, 42)], 1))
+
+
+def test_a_small_structure_alone_is_found_by_its_surroundings(tmp_path):
+    cases = [
+        (scan.voxels, labels.voxels * (labels.voxels == LEFT_TWIN), scan.grid.affine)
+        for scan, labels in phantom_cohort(7, seed=3, size=48)
+    ]
+    library = built(tmp_path, cases[:4])
+    assert library.settings.context_mm > 1.5 * library.settings.region_mm
+    assert min(dice_of(library, case)[LEFT_TWIN] for case in cases[4:]) > 0.85
 
 
 def test_a_copy_of_a_scan_does_not_vouch_for_it(cohort, tmp_path):

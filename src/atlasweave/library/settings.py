@@ -22,6 +22,13 @@ class Settings:
     fine_mm: float
     """The voxel size at which boundaries are drawn."""
     seed: int = 0
+    surroundings_mm: float = 0.0
+    """What is added to the side of a region that is too small a part of its scans to be found."""
+
+    @property
+    def context_mm(self) -> float:
+        """The side of what is searched for and aligned: the region with its surroundings."""
+        return self.region_mm + self.surroundings_mm
 
     def windowed(self, scan: Scan) -> Scan:
         """The scan as bytes. Crop it first, to window a region by its own values."""

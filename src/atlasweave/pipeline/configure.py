@@ -11,10 +11,11 @@ from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.threads import thread_map
 
+_LEAST_CONTEXT_SHARE = 0.5
+"""Of a scan's side. Anything smaller has look-alikes elsewhere in the scan."""
 _COARSE_VOXELS_PER_SCAN = 300_000
-_COARSE_VOXELS_ACROSS_REGION = 18
-_MEDIUM_VOXELS_ACROSS_REGION = 70
-_FINE_VOXELS_ACROSS_REGION = 160
+_MEDIUM_VOXELS_ACROSS_CONTEXT = 70
+_FINE_VOXELS_ACROSS_CONTEXT = 160
 
 
 def configure(atlases: Sequence[Atlas], *, seed: int = 0) -> Settings:
@@ -26,17 +27,17 @@ def configure(atlases: Sequence[Atlas], *, seed: int = 0) -> Settings:
     finest_mm = float(typical("spacing_mm").min())
     region_mm = _rounded(float(np.cbrt(typical("region_mm").prod())))
     scan_mm = float(np.cbrt(typical("extent_mm").prod()))
-    coarse_mm = min(
-        scan_mm / np.cbrt(_COARSE_VOXELS_PER_SCAN), region_mm / _COARSE_VOXELS_ACROSS_REGION
-    )
-    medium_mm = max(region_mm / _MEDIUM_VOXELS_ACROSS_REGION, 1.4 * finest_mm)
+    context_mm = max(region_mm, _rounded(_LEAST_CONTEXT_SHARE * scan_mm))
+    coarse_mm = scan_mm / np.cbrt(_COARSE_VOXELS_PER_SCAN)
+    medium_mm = max(context_mm / _MEDIUM_VOXELS_ACROSS_CONTEXT, 1.4 * finest_mm)
     return Settings(
         hounsfield_window=_window(typical("range")) if typical("hounsfield") > 0.5 else None,
         region_mm=region_mm,
         coarse_mm=_rounded(max(coarse_mm, medium_mm)),
         medium_mm=_rounded(medium_mm),
-        fine_mm=_rounded(max(region_mm / _FINE_VOXELS_ACROSS_REGION, finest_mm)),
+        fine_mm=_rounded(max(context_mm / _FINE_VOXELS_ACROSS_CONTEXT, finest_mm)),
         seed=seed,
+        surroundings_mm=round(context_mm - region_mm, 2),
     )
 
 

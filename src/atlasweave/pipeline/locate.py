@@ -103,5 +103,7 @@ def _encoding(atlas: Atlas, settings: Settings) -> Encoding:
 def _common_frame(atlases: tuple[Atlas, ...], settings: Settings) -> np.ndarray:
     """The affine from each atlas to the library's mean anatomy."""
     moments = thread_map(lambda atlas: sketch_of(atlas, settings).moments, atlases)
-    stiffness = np.median([stack_stiffness(atlas.upright.grid, 0.3) for atlas in atlases], axis=0)
+    # A small region's shape says little about the size and pose of its surroundings.
+    firmness = 0.3 * (settings.context_mm / settings.region_mm) ** 2.5
+    stiffness = np.median([stack_stiffness(own.upright.grid, firmness) for own in atlases], axis=0)
     return np.linalg.inv(common_frame(moments, stiffness=stiffness))

@@ -32,10 +32,11 @@ class Scale:
     supervoxel_mm: float
     forest: ForestSettings
     compactness: float = 0.2
+    surroundings_mm: float = 0.0
 
     @classmethod
     def of(cls, settings: Settings) -> "Scale":
-        voxel_mm, region_mm = settings.coarse_mm, settings.region_mm
+        voxel_mm, region_mm = settings.coarse_mm, settings.context_mm
         forest = ForestSettings(
             trees=4,
             leaf_size=8,
@@ -45,12 +46,14 @@ class Scale:
             boxes_mm=box_sides_mm(voxel_mm),
             distortion=0.15,
         )
-        return cls(region_mm, voxel_mm, 4 * voxel_mm, forest)
+        return cls(
+            region_mm, voxel_mm, 4 * voxel_mm, forest, surroundings_mm=settings.surroundings_mm
+        )
 
     @property
     def focus_mm(self) -> float:
         """How far from the labels votes still count."""
-        return 0.08 * self.region_mm
+        return 0.08 * self.region_mm + 0.7 * self.surroundings_mm
 
     def coarser(self, level: int) -> "Scale":
         """Each level has a quarter as many supervoxels as the last."""

@@ -59,8 +59,8 @@ def learn(library: Library) -> Learned:
     model, trials, scores = learn_corrector(library, trials, options)
     in_one_piece, trials, scores = learn_clean_up(trials, scores)
     signs = thread_map(lambda own: signs_of(own.draft.beliefs), trials)
-    mismatches = [trial.draft.mismatch for trial in trials]
-    trust = Trust.fit(signs, scores, mismatches, len(library.structures))
+    fits = [(trial.draft.agreement, trial.draft.mismatch) for trial in trials]
+    trust = Trust.fit(signs, scores, fits, len(library.structures))
     atlas_dice = {
         trial.atlas.name: {library.structures[n - 1].id: dice for n, dice in own.items()}
         for trial, own in zip(trials, scores, strict=True)
@@ -78,24 +78,21 @@ def trial_count(library: Library) -> int:
 def learn_corrector(
     library: Library, trials: list[Trial], options: AutoOptions
 ) -> tuple[Model, list[Trial], Scores]:
-    """Train round after round, for as long as each one helps."""
+    """Train round after round, and keep them up to the one that scores best."""
     model, scores = Model(), scores_of(trials)
-    teachers = _teachers(trials, scores)
+    teachers, best = _teachers(trials, scores), (model, trials, scores)
     for step in rounds_of(library.settings)[: options.corrections]:
-        changed, chosen = trials, model.revisited
         if model.networks:
-            chosen = _worst_structures(scores) if options.revisit else ()
-            again = partial(_revisit_one, library, chosen)
-            changed = spread("Aligning structures again", again, trials)
-        if not (fitted := _cross_fit(library, changed, step, teachers)):
+            model = replace(model, revisited=_worst_structures(scores) if options.revisit else ())
+            again = partial(_revisit_one, library, model.revisited)
+            trials = spread("Aligning structures again", again, trials)
+        if not (fitted := _cross_fit(library, trials, step, teachers)):
             break
-        network, changed = fitted
-        changed_scores = scores_of(changed)
-        if mean_dice(changed_scores) <= mean_dice(scores):
-            break
-        model = replace(model, networks=(*model.networks, network), revisited=chosen)
-        trials, scores = changed, changed_scores
-    return model, trials, scores
+        network, trials = fitted
+        model, scores = replace(model, networks=(*model.networks, network)), scores_of(trials)
+        if mean_dice(scores) > mean_dice(best[2]):
+            best = model, trials, scores
+    return best
 
 
 def learn_clean_up(

@@ -14,7 +14,7 @@ from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.settings import Settings
 
-# As shares of the region's size:
+# As shares of the context's size:
 _MARGIN = 0.16
 _FOCUS_REACH = 0.05
 
@@ -52,7 +52,8 @@ class AtlasRegion:
     def of(cls, atlas: Atlas, settings: Settings) -> "AtlasRegion":
         recipe = (
             settings.hounsfield_window,
-            settings.region_mm,
+            settings.context_mm,
+            _margin_mm(settings),
             settings.medium_mm,
             settings.fine_mm,
         )
@@ -93,10 +94,14 @@ def expected_box(grid: Grid, placed: Sequence[Placed], settings: Settings) -> Bo
         transform_points(np.linalg.inv(own.affine), own.region.arrays["outline_mm"])
         for own in placed
     ]
-    margin_mm = 0.8 * _MARGIN * settings.region_mm
+    margin_mm = 0.8 * _margin_mm(settings)
     low = np.percentile([outline.min(axis=0) for outline in outlines], 20, axis=0) - margin_mm
     high = np.percentile([outline.max(axis=0) for outline in outlines], 80, axis=0) + margin_mm
     return grid.box_around([low, high])
+
+
+def _margin_mm(settings: Settings) -> float:
+    return _MARGIN * settings.context_mm + 0.2 * settings.surroundings_mm
 
 
 def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
@@ -109,13 +114,13 @@ def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
 def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     scan, original = atlas.scan(), atlas.labels()
     labelled = bounding_box(original.voxels) or scan.grid.whole
-    box = scan.grid.grow(labelled, _MARGIN * settings.region_mm)
+    box = scan.grid.grow(labelled, _margin_mm(settings))
     view, soft = View.of(scan, box, settings), SoftLabels.of(original.crop(box))
     labels = soft.resampled(view.fine.grid).labels()
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
     covered = soft.resampled(coarse).total() > 0
     points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
-    focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.region_mm)
+    focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.context_mm)
     volumes: dict[str, Scan | LabelMap] = {
         "fine": view.fine,
         "medium": view.medium,

@@ -43,6 +43,7 @@ class Trust:
     usual_dice: np.ndarray
     usual_signs: np.ndarray
     slopes: np.ndarray
+    agreements: np.ndarray
     mismatches: np.ndarray
     """Of each atlas, with the others aligned to it."""
 
@@ -51,9 +52,10 @@ class Trust:
         cls,
         signs: Sequence[Signs],
         dice: Sequence[Mapping[int, float]],
-        mismatches: Sequence[float],
+        fits: Sequence[tuple[float, float]],
         structure_count: int,
     ) -> "Trust | None":
+        """`fits` holds each trial's agreement and mismatch."""
         rows = [
             (index, scores[index], *own[index])
             for own, scores in zip(signs, dice, strict=True)
@@ -70,7 +72,7 @@ class Trust:
         spread = changes.T @ changes
         ridge = np.diag(_RIDGE * spread.diagonal() + 1e-4)
         slopes = np.linalg.solve(spread + ridge, changes.T @ (values[:, 0] - usual[indices, 0]))
-        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), np.array(mismatches))
+        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), *np.array(fits).T)
 
     def confidence(self, signs: Signs) -> dict[int, float]:
         """The Dice to expect of each structure that was found."""
@@ -85,7 +87,8 @@ def doubts_about(
     agreement: float, mismatch: float, confidence: Mapping[int, float], trust: Trust | None
 ) -> tuple[str, ...]:
     """Reasons to distrust a whole scan's labels."""
-    if agreement < _LEAST_AGREEMENT:
+    # Where one small structure is labelled, few votes agree even on the atlases.
+    if agreement < min(_LEAST_AGREEMENT, 0.5 * np.median(trust.agreements) if trust else 1):
         return (
             "The scan is unlike the library: the atlases do not agree on where they lie in it.",
         )
