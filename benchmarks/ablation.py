@@ -5,12 +5,15 @@ trained anew for that row, and the CPU seconds that the row's stages take for a 
 the abdomen tests every second atlas, with 8 voters.
 
 `counts` builds libraries of several sizes through the command line and scores the test scans.
+
+`alone` keeps one abdominal organ's labels, and prints the Dice that `build` expects of it.
 """
 
 import shutil
 from dataclasses import replace
 from functools import cache
 
+import nibabel
 import numpy as np
 from common import arguments, cached, print_table, run, timed
 
@@ -37,6 +40,7 @@ VARIANTS = {
     "With the graph cut": {"smoothness": 0.3},
 }
 COUNTS = {"hippocampus": (1, 3, 5, 10, 20, 128), "cardiac": (1, 3, 5, 10), "abdomen": (1, 3, 6)}
+ORGANS = {"spleen": 1, "pancreas": 11}
 
 
 def stage_figures(dataset, folder):
@@ -103,8 +107,19 @@ def count_figures(dataset, count, folder):
     ]
 
 
+def alone_figure(dataset, label, folder):
+    def only(path):
+        labels = nibabel.load(path)
+        voxels = (np.asarray(labels.dataobj) == label).astype(np.uint8)
+        return nibabel.Nifti1Image(voxels, labels.affine)
+
+    images = sorted(dataset.glob("imagesTr/*.gz"))
+    pairs = {own.name.split(".")[0]: (own, only(dataset / "labelsTr" / own.name)) for own in images}
+    return f"{atlasweave.build(pairs, folder).structures[0].expected_dice:.3f}"
+
+
 if __name__ == "__main__":
-    given = arguments(__doc__, parts=["stages", "counts"])
+    given = arguments(__doc__, parts=["stages", "counts", "alone"])
     folder = given.cache / "ablation"
     if "stages" in given.parts:
         with use_threads(None):
@@ -119,3 +134,7 @@ if __name__ == "__main__":
                 rows.append([name, count, *figures])
         header = ["Set", "Atlases", "Mean Dice", "Build, CPU s", "CPU s a scan", "Peak MB"]
         print_table("Dice against the number of atlases", header, rows)
+    if "alone" in given.parts:
+        abdomen = given.data / "abdomen"
+        rows = [[own, alone_figure(abdomen, ORGANS[own], folder / own)] for own in ORGANS]
+        print_table("One organ alone", ["Organ", "Expected Dice"], rows)

@@ -1,0 +1,81 @@
+"""How far the hot kernels are from what this core can do, on one thread.
+
+A kernel's floor is the time that its one unavoidable kind of work takes at the rate of a bare loop
+on cached data. The inputs are random, and of the sizes that an abdominal scan gives.
+"""
+
+import timeit
+
+import numpy as np
+from common import print_table
+
+from atlasweave.alignment.deformable import CellComparer
+from atlasweave.alignment.descriptors import self_similarity
+from atlasweave.alignment.smooth_shifts import smooth_shifts
+from atlasweave.fusion.geodesic import geodesic_distance
+from atlasweave.fusion.network import Examples, train_network
+from atlasweave.image.filters import gaussian
+from atlasweave.image.grid import Grid, affine_of
+from atlasweave.image.resample import Warp, warp_scan
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.threads import use_threads
+
+RANDOM = np.random.default_rng(0)
+SIDE = 64
+
+
+def seconds(work):
+    return min(timeit.repeat(work, number=1, repeat=30))
+
+
+def unit_costs():
+    """Seconds for one piece of each kind of work."""
+    values, result = RANDOM.random((2, 2**15), np.float32) + 1
+    square, places = RANDOM.random((512, 512), np.float32), RANDOM.integers(2**12, size=2**15)
+    return {
+        "bytes read": seconds(lambda: np.copyto(result, values)) / values.nbytes,
+        "multiply-adds": seconds(lambda: square @ square) / 512**3,
+        "divisions": seconds(lambda: np.divide(1, values, out=result)) / len(values),
+        "square roots": seconds(lambda: np.sqrt(values, out=result)) / len(values),
+        "look-ups": seconds(lambda: values.take(places, out=result, mode="wrap")) / len(places),
+    }
+
+
+def kernels():
+    """Each with its work: how much, and of which kind."""
+    scan = Scan(RANDOM.integers(0, 256, [SIDE] * 3, np.uint8), Grid.regular([SIDE] * 3, 1))
+    voxels, cells = SIDE**3, [SIDE // 2] * 3
+    comparer = CellComparer(self_similarity(scan), np.full(3, 2), np.ones(3, int))
+    moving = RANDOM.integers(0, 256, [SIDE + 2] * 3 + [16], np.uint8)
+    weights, penalties = np.ones(cells, np.float32), np.ones((3, 3))
+    yield "Comparing cells", lambda: comparer.costs(moving, weights), voxels * 27 * 16, "bytes read"
+    costs = comparer.costs(moving, weights)
+    # Six messages a cell, each of three sweeps with six operations a shift.
+    work = costs.size * 6 * 3 * 6
+    yield "Passing messages", lambda: smooth_shifts(costs.copy(), penalties), work, "multiply-adds"
+    warp = Warp(affine_of(np.eye(3) + RANDOM.normal(0, 0.05, (3, 3)), 0))
+    yield "Warping", lambda: warp_scan(scan, scan.grid, warp), voxels * 8, "look-ups"
+    yield "Descriptors", lambda: self_similarity(scan), voxels * 13, "divisions"
+    smooth = gaussian(scan.voxels, 2)
+    yield "Gaussian filter", lambda: gaussian(smooth, 2), smooth.nbytes * 3 * 11, "bytes read"
+    rows = RANDOM.random((8192, 100), np.float32)
+    network = train_network(Examples(rows, np.ones(len(rows), np.uint16), rows[:, 0]), 1, seed=0)
+    work = len(rows) * sum(layer.size for layer in network.weights)
+    yield "The corrector's network", lambda: network.predict(rows, 1), work, "multiply-adds"
+    seeds = scan.voxels == 0
+    yield (
+        "Geodesic transform",
+        lambda: geodesic_distance(smooth, seeds, spacing_mm=1, gamma=1, sweeps=1),
+        voxels * 26,
+        "square roots",
+    )
+
+
+if __name__ == "__main__":
+    with use_threads(1):
+        cost = unit_costs()
+        rows = [
+            [name, kind, f"{seconds(work) / (amount * cost[kind]):.1f}"]
+            for name, work, amount, kind in kernels()
+        ]
+    print_table("Hot kernels", ["Kernel", "Floor", "Times the floor"], rows)
