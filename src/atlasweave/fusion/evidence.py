@@ -1,6 +1,6 @@
 """What the corrector knows about a voxel near the boundary of one structure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +28,8 @@ _PROFILE = [
     *((channel, step) for channel in (_NEAR, _RIVALS) for step in (-2.5, 2.5)),
 ]
 """Steps along the boundary's normal, in units, with their channels."""
+_CHANNELS = 26
+"""Besides one for each earlier belief."""
 _GREY = 32
 """Grey levels per unit of a feature."""
 
@@ -72,7 +74,9 @@ class Evidence:
         doubtful = (self.probability > 0.03) & (self.probability < 0.95)
         self.voxels = np.argwhere(near | doubtful)
         # Not a cached property: before Python 3.12, all threads would queue for its one lock.
-        self._channels = self._make_channels()
+        self._channels = np.empty((_CHANNELS + len(scene.earlier), *near.shape), np.float32)
+        for channel, values in zip(self._channels, self._make_channels(), strict=True):
+            channel[:] = values
 
     def features(self, rows: slice | np.ndarray) -> np.ndarray:
         """One float32 row for each of `voxels[rows]`."""
@@ -102,7 +106,7 @@ class Evidence:
         ]
         return sides[0] - sides[1]
 
-    def _make_channels(self) -> np.ndarray:
+    def _make_channels(self) -> Iterator[np.ndarray]:
         """The volumes that features are read from. Intensities are relative to the core's."""
         scene, box, own = self._scene, self.box, self.probability
         raw, smooth, broad, texture, anything, *slopes = (image[box] for image in scene.images)
@@ -111,20 +115,16 @@ class Evidence:
         level = np.median(_thinned(smooth[core]))
         relative, rivals = smooth - level, anything - own
         near, far = self._blurred(own, 1.2), self._blurred(own, 3)
-        regions = [belief.regions.get(self._index) for belief in scene.earlier]
-        return np.stack(
-            [
-                *(raw - level, relative, own, near, far, rivals),
-                *(broad - level, smooth, texture, np.sqrt(own), self._depth),
-                self._blurred(rivals, 1.5),
-                self._local_mean(1 - own, own, 4),
-                *self._surroundings(relative, rivals, 1 - anything),
-                *self._likeness(smooth),
-                *self._edges(slopes, far),
-                *self._paths(smooth, core),
-                *(region.within(box) if region else np.zeros_like(own) for region in regions),
-            ]
-        )
+        yield from (raw - level, relative, own, near, far, rivals)
+        yield from (broad - level, smooth, texture, np.sqrt(own), self._depth)
+        yield from (self._blurred(rivals, 1.5), self._local_mean(1 - own, own, 4))
+        yield from self._surroundings(relative, rivals, 1 - anything)
+        yield from self._likeness(smooth)
+        yield from self._edges(slopes, far)
+        yield from self._paths(smooth, core)
+        for belief in scene.earlier:
+            region = belief.regions.get(self._index)
+            yield region.within(box) if region else np.zeros_like(own)
 
     def _surroundings(
         self, relative: np.ndarray, rivals: np.ndarray, background: np.ndarray

@@ -17,7 +17,7 @@ from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.pipeline.auto.fuse import REGIONAL_SHARPNESS, regional_unlikeness
 from atlasweave.pipeline.auto.regions import Placed
-from atlasweave.runtime.threads import thread_map
+from atlasweave.runtime.threads import chunks, thread_count, thread_map
 
 _LEVELS = (
     Level(2.8, cell=4, reach=3, stiffness=0.2),
@@ -44,15 +44,19 @@ def revisit(
     """The estimate, on the scan's grid, with the atlases' new vote for the chosen structures."""
     regions = estimate.regions
     chosen = [index for index in indices if index in regions]
-    visits = thread_map(lambda index: _Visit(scan, regions[index], index, settings), chosen)
-    # One list of all pairs keeps every thread busy, however few the structures are.
+    votes: list[Region | None] = []
+    # The opinions on a few structures at a time keep every thread busy, and memory small.
+    for few in chunks(len(chosen), thread_count()):
+        visits = thread_map(lambda n: _Visit(scan, regions[n], n, settings), chosen[few])
+        votes += _votes(visits, placed)
+    revised = {index: region for index, region in zip(chosen, votes, strict=True) if region}
+    return SoftLabels(scan.grid, regions | revised)
+
+
+def _votes(visits: "Sequence[_Visit]", placed: Sequence[Placed]) -> list[Region | None]:
     opinions = thread_map(lambda pair: pair[0].opinion(pair[1]), product(visits, placed))
-
-    def vote(n: int) -> Region | None:
-        return visits[n].vote([own for own in opinions[n * len(placed) :][: len(placed)] if own])
-
-    votes = zip(chosen, thread_map(vote, range(len(chosen))), strict=True)
-    return SoftLabels(scan.grid, regions | {index: region for index, region in votes if region})
+    shares = zip(visits, chunks(len(opinions), len(placed)), strict=True)
+    return thread_map(lambda own: own[0].vote(list(filter(None, opinions[own[1]]))), shares)
 
 
 class _Visit:
