@@ -38,6 +38,8 @@ VARIANTS = {
     "With geodesic context": {"context_weight": 0.02},
     "With patch search on the fine grid": {"fine_patches": True},
     "With the graph cut": {"smoothness": 0.3},
+    "Three voters": {"atlases": 3},
+    "Three voters, no patch search": {"atlases": 3, "patches": False},
 }
 COUNTS = {"hippocampus": (1, 3, 5, 10, 20, 128), "cardiac": (1, 3, 5, 10), "abdomen": (1, 3, 6)}
 ORGANS = {"spleen": 1, "pancreas": 11}
