@@ -5,6 +5,7 @@ on cached data. The inputs are random, and of the sizes that an abdominal scan g
 """
 
 import timeit
+from functools import partial
 
 import numpy as np
 from common import print_table
@@ -18,27 +19,47 @@ from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import Warp, warp_scan
 from atlasweave.image.volumes import Scan
+from atlasweave.runtime.kernels import kernel
+from atlasweave.runtime.lanes import LANES, load, root, store
 from atlasweave.runtime.threads import use_threads
 
 RANDOM = np.random.default_rng(0)
-SIDE = 64
+SIDE, ROUNDS = 64, 2000
 
 
 def seconds(work):
     return min(timeit.repeat(work, number=1, repeat=30))
 
 
+@kernel
+def bare_loop(kind, values, places, result):
+    """Repeat one kind of work over arrays that fit the first-level cache."""
+    for _ in range(ROUNDS):
+        if kind == 0:
+            for n in range(0, len(values), 4 * LANES):
+                first = load(values, n) + load(values, n + LANES)
+                store(result, n, first + load(values, n + 2 * LANES) + load(values, n + 3 * LANES))
+        elif kind == 1:
+            for n in range(len(values)):
+                result[n] = np.float32(1) / values[n]
+        elif kind == 2:
+            for n in range(0, len(values), LANES):
+                store(result, n, root(load(values, n)))
+        else:
+            for n in range(len(values)):
+                result[n] = values[places[n]]
+
+
 def unit_costs():
     """Seconds for one piece of each kind of work."""
-    values, result = RANDOM.random((2, 2**15), np.float32) + 1
-    square, places = RANDOM.random((512, 512), np.float32), RANDOM.integers(2**12, size=2**15)
-    return {
-        "bytes read": seconds(lambda: np.copyto(result, values)) / values.nbytes,
-        "multiply-adds": seconds(lambda: square @ square) / 512**3,
-        "divisions": seconds(lambda: np.divide(1, values, out=result)) / len(values),
-        "square roots": seconds(lambda: np.sqrt(values, out=result)) / len(values),
-        "look-ups": seconds(lambda: values.take(places, out=result, mode="wrap")) / len(places),
+    values, result = RANDOM.random((2, 2048), np.float32) + 1
+    square, places = RANDOM.random((512, 512), np.float32), RANDOM.permutation(2048).astype("u2")
+    costs = {
+        name: seconds(partial(bare_loop, kind, values, places, result)) / ROUNDS / len(values)
+        for kind, name in enumerate(["bytes read", "divisions", "square roots", "look-ups"])
     }
+    costs["bytes read"] /= values.itemsize
+    return costs | {"multiply-adds": seconds(lambda: square @ square) / 512**3}
 
 
 def kernels():
