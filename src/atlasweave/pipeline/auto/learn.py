@@ -71,7 +71,8 @@ def learn(library: Library) -> Learned:
 def trial_count(library: Library) -> int:
     """How many atlases to label from the others: as many as fit in memory together."""
     regions = (AtlasRegion.of(atlas, library.settings) for atlas in library.atlases)
-    affordable = _BOXED_VOXELS_IN_HAND / max(np.mean([own.boxed_voxels for own in regions]), 1)
+    boxed = float(np.mean([own.boxed_voxels for own in regions]))
+    affordable = _BOXED_VOXELS_IN_HAND / max(boxed, 1)
     return int(np.clip(affordable, _FEWEST_TRIALS, _MOST_TRIALS))
 
 
