@@ -6,7 +6,7 @@ from atlasweave.alignment.affine import (
     Pairs,
     fit_affine,
     fit_robustly,
-    likeliest_shift,
+    likeliest_shifts,
     rotation_about,
 )
 from atlasweave.image.grid import affine_of, transform_points
@@ -58,16 +58,24 @@ def test_four_wrong_pairs_in_five_do_no_harm(seed):
     matches = transform_points(truth, points) + rng.normal(0, 4, points.shape)
     matches[600:] = rng.permutation(matches[600:])
     pairs = Pairs(points, matches, np.ones(3000))
-    found = fit_robustly(pairs, likeliest_shift(pairs, np.eye(3), 20), [80, 60, 40, 30, 20, 20])
+    found = fit_robustly(pairs, *likeliest_shifts(pairs, np.eye(3), 20, 1), [80, 60, 40, 30, 20, 20])
     assert np.abs(transform_points(found, points) - transform_points(truth, points)).mean() < 1
 
 
 def test_no_pairs_leave_the_start():
     none = Pairs(np.zeros((0, 3)), np.zeros((0, 3)), np.zeros(0))
-    assert np.array_equal(fit_robustly(none, likeliest_shift(none, np.eye(3), 5), [9]), np.eye(4))
+    assert np.array_equal(fit_robustly(none, *likeliest_shifts(none, np.eye(3), 5, 3), [9]), np.eye(4))
 
 
 def test_rotations_are_right_handed():
     for axis in range(3):
         expected = Rotation.from_rotvec(25 * np.eye(3)[axis], degrees=True).as_matrix()
         np.testing.assert_allclose(rotation_about(axis, 25), expected, atol=1e-12)
+
+
+def test_each_crowd_of_pairs_gives_a_shift_and_the_largest_comes_first():
+    random = np.random.default_rng(0)
+    points, shifts = random.uniform(0, 100, (600, 3)), np.array([[0, 70, 0], [-60, 0, 20]])
+    matches = points + np.repeat(shifts, [200, 400], axis=0) + random.normal(0, 3, points.shape)
+    found = likeliest_shifts(Pairs(points, matches, np.ones(600)), np.eye(3), 5, 2)
+    assert np.array(found)[:, :3, 3] == pytest.approx(shifts[::-1], abs=5)

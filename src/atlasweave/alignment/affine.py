@@ -14,6 +14,7 @@ from atlasweave.runtime.kernels import kernel
 Model = Literal["affine", "similarity", "rigid"]
 
 _MOST_BINS_ALONG_AXIS = 96
+_PEAK_BINS = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,18 +75,24 @@ def fit_robustly(
     return affine
 
 
-def likeliest_shift(pairs: Pairs, linear: np.ndarray, bin_mm: float) -> np.ndarray:
-    """The transform with the given linear part that most pairs agree on."""
+def likeliest_shifts(
+    pairs: Pairs, linear: np.ndarray, bin_mm: float, count: int
+) -> list[np.ndarray]:
+    """Transforms with the given linear part that many pairs agree on: well apart, best first."""
     if not len(pairs.weights):
-        return affine_of(linear, 0)
+        return [affine_of(linear, 0)]
     shifts = np.ascontiguousarray(pairs.matches_mm.T - linear @ pairs.points_mm.T)
     low, high = shifts.min(axis=1), shifts.max(axis=1)
     step = np.maximum(bin_mm, (high - low) / _MOST_BINS_ALONG_AXIS)
     bins = ((shifts - low[:, None]) / step[:, None]).astype(int) + 1
     shape = bins.max(axis=1) + 2
     counts = np.bincount(np.ravel_multi_index(tuple(bins), shape), pairs.weights, shape.prod())
-    peak = np.unravel_index(gaussian(counts.reshape(shape), 1).argmax(), shape)
-    return affine_of(linear, low + (np.array(peak) - 0.5) * step)
+    density, found = gaussian(counts.reshape(shape), 1), list[np.ndarray]()
+    while len(found) < count and (density.any() or not found):
+        peak = np.array(np.unravel_index(density.argmax(), shape))
+        found.append(affine_of(linear, low + (peak - 0.5) * step))
+        density[tuple(map(slice, np.maximum(peak - _PEAK_BINS, 0), peak + _PEAK_BINS + 1))] = 0
+    return found
 
 
 def nearest_rotation(linear: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from atlasweave.image.grid import transform_points
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
-from atlasweave.pipeline.scouting import likely_poses, scout
+from atlasweave.pipeline.scouting import Sighting, likely_poses, scout
 from atlasweave.pipeline.sketch import histogram_of, sketch_of
 from atlasweave.pipeline.task import Target
 from atlasweave.pipeline.voting import Ballot, Encoding, Scale, coarse_scan, encode, focus_of
@@ -23,6 +23,11 @@ from atlasweave.runtime.threads import thread_map
 
 _SCOUTS = 6
 _SHORTLIST = 12
+_MOST_CONTENDERS = 5
+_CONTENDING_SHARE = 0.5
+"""Of the best sighting's support."""
+_APART = 0.25
+"""Of the context's size. Deformable alignment bridges less."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,46 +48,71 @@ def prepare(library: Library, atlas: Atlas) -> None:
 
 def locate(library: Library, target: Target) -> Location:
     """Find every atlas in a scan, with no initial alignment."""
-    atlases, settings = library.atlases, library.settings
-    scale = Scale.of(settings)
-    to_common = _common_frame(atlases, settings)
-    sketches = [sketch_of(atlas, settings) for atlas in atlases]
-    ballot = Ballot.of(coarse_scan(target.scan, settings, scale.voxel_mm), scale)
+    search = Search(library, target)
+    return search.settle(search.sightings[0])
 
-    def best(scores: np.ndarray, count: int) -> list[int]:
-        return np.argsort(-scores, kind="stable")[:count].tolist()
 
-    def source(n: int) -> Encoding:
-        return _encoding(atlases[n], settings).moved(to_common[n])
+class Search:
+    """The places where the scouts see the common frame in one scan."""
 
-    def correlations(affines: np.ndarray) -> np.ndarray:
-        pairs = zip(sketches, affines @ to_common, strict=True)
-        return np.array([sketch.correlation(ballot.scan, affine) for sketch, affine in pairs])
+    def __init__(self, library: Library, target: Target) -> None:
+        atlases, settings = library.atlases, library.settings
+        scale = Scale.of(settings)
+        self._library, self._to_common = library, _common_frame(atlases, settings)
+        self._sketches = [sketch_of(atlas, settings) for atlas in atlases]
+        self._ballot = Ballot.of(coarse_scan(target.scan, settings, scale.voxel_mm), scale)
+        histograms = np.array([sketch.histogram for sketch in self._sketches])
+        scouts = _best(histograms @ histogram_of(self._ballot.scan), _SCOUTS)
+        self._probes_mm = np.concatenate(
+            [transform_points(self._to_common[n], self._sketches[n].probes_mm) for n in scouts]
+        )
+        poses = likely_poses(target.upright.tilt)
+        self.sightings = scout(self._ballot, thread_map(self._source, scouts), poses)
 
-    histograms = np.array([sketch.histogram for sketch in sketches])
-    scouts = best(histograms @ histogram_of(ballot.scan), _SCOUTS)
-    consensus = scout(ballot, thread_map(source, scouts), likely_poses(target.upright.tilt))
+    def contenders(self) -> list[Sighting]:
+        """The best sighting, and those in other places or poses that the votes leave possible."""
+        apart_mm, (best, *others) = _APART * self._library.settings.context_mm, self.sightings
+        kept = [best]
+        for own in others:
+            gaps = (transform_points(own.affine - other.affine, self._probes_mm) for other in kept)
+            is_new = all(np.linalg.norm(gap, axis=1).mean() > apart_mm for gap in gaps)
+            if is_new and own.support > _CONTENDING_SHARE * best.support:
+                kept.append(own)
+        return kept[:_MOST_CONTENDERS]
 
-    region = [transform_points(consensus @ to_common[n], sketches[n].probes_mm) for n in scouts]
-    near = ballot.near(np.concatenate(region))
-    shortlist = best(correlations(consensus), _SHORTLIST)
-    voters = 4 if len(shortlist) > _SCOUTS else 16
-    votes = thread_map(
-        lambda n: ballot.pairs(source(n), consensus[:3, :3], near, voters=voters, keep=4), shortlist
-    )
-    pooled = Pairs.pooled(votes)
-    consensus = ballot.fit(pooled, consensus, [3, 2.5, 2, 2, 2], stiffness=0.15)
+    def settle(self, sighting: Sighting) -> Location:
+        """Let the shortlist vote around a sighting."""
+        ballot, atlases, pose = self._ballot, self._library.atlases, sighting.affine[:3, :3]
+        near = ballot.near(transform_points(sighting.affine, self._probes_mm))
+        shortlist = _best(self._correlations(sighting.affine), _SHORTLIST)
+        voters = 4 if len(shortlist) > _SCOUTS else 16
+        votes = thread_map(
+            lambda n: ballot.pairs(self._source(n), pose, near, voters=voters, keep=4), shortlist
+        )
+        pooled = Pairs.pooled(votes)
+        consensus = ballot.fit(pooled, sighting.affine, [3, 2.5, 2, 2, 2], stiffness=0.15)
 
-    affines = np.tile(consensus, (len(atlases), 1, 1))
-    for n, own in zip(shortlist, votes, strict=True):
-        # One atlas's votes are about as good a guide as its labels' place in the common frame.
-        affines[n] = (consensus + ballot.fit(own, consensus, [2, 2], stiffness=0.3)) / 2
-    names = [atlas.name for atlas in atlases]
-    return Location(
-        dict(zip(names, np.linalg.inv(affines @ to_common), strict=True)),
-        dict(zip(names, correlations(affines).tolist(), strict=True)),
-        ballot.excess_agreement(pooled, consensus),
-    )
+        affines = np.tile(consensus, (len(atlases), 1, 1))
+        for n, own in zip(shortlist, votes, strict=True):
+            # One atlas's votes are about as good a guide as its labels' place in the common frame.
+            affines[n] = (consensus + ballot.fit(own, consensus, [2, 2], stiffness=0.3)) / 2
+        names = [atlas.name for atlas in atlases]
+        return Location(
+            dict(zip(names, np.linalg.inv(affines @ self._to_common), strict=True)),
+            dict(zip(names, self._correlations(affines).tolist(), strict=True)),
+            ballot.excess_agreement(pooled, consensus),
+        )
+
+    def _source(self, n: int) -> Encoding:
+        return _encoding(self._library.atlases[n], self._library.settings).moved(self._to_common[n])
+
+    def _correlations(self, affines: np.ndarray) -> np.ndarray:
+        pairs = zip(self._sketches, affines @ self._to_common, strict=True)
+        return np.array([sketch.correlation(self._ballot.scan, affine) for sketch, affine in pairs])
+
+
+def _best(scores: np.ndarray, count: int) -> list[int]:
+    return np.argsort(-scores, kind="stable")[:count].tolist()
 
 
 @lru_cache(maxsize=2 * _SHORTLIST)

@@ -83,7 +83,8 @@ def pair(
     encoding = encode(there.scan, there.supervoxels, focus, scale, seed)
     report("Matching", 1, 3)
 
-    forward = scout(here, [encoding], likely_poses(target.upright.tilt @ source.upright.tilt.T))
+    poses = likely_poses(target.upright.tilt @ source.upright.tilt.T)
+    forward = scout(here, [encoding], poses)[0].affine
     everywhere = np.arange(len(here.voters))
     for radii in ([3, 2.5, 2, 2], [2, 2, 1.5, 1.5]):
         pose = forward[:3, :3]

@@ -1,19 +1,28 @@
 """A first affine from forests' votes, with nothing known about a scan's position or pose."""
 
 from collections.abc import Sequence
+from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from atlasweave.alignment.affine import Pairs, likeliest_shift, plausibility, rotation_about
+from atlasweave.alignment.affine import Pairs, likeliest_shifts, plausibility, rotation_about
 from atlasweave.pipeline.voting import Ballot, Encoding
 from atlasweave.runtime.threads import thread_map
 
 _SOURCES_PER_GLANCE = 3
 _VOTES_PER_GLANCE = 4000
 _VOTES_PER_LOOK = 16_000
-_POSES_LOOKED_AT = 2
+_POSES_LOOKED_AT = 4
+_RIVAL_SHARE = 0.6
+"""Of the upright pose's support."""
+_PLACES_PER_POSE = 3
 
-_Sighting = tuple[float, np.ndarray]
+
+class Sighting(NamedTuple):
+    support: float
+    """The share of the votes that agree, marked down for an unlikely pose."""
+    affine: np.ndarray
 
 
 def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
@@ -24,13 +33,17 @@ def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
     return poses if np.allclose(tilt, np.eye(3), atol=0.2) else [*poses, tilt]
 
 
-def scout(ballot: Ballot, sources: Sequence[Encoding], poses: Sequence[np.ndarray]) -> np.ndarray:
-    """The affine from the sources' shared frame to the scan.
+def scout(
+    ballot: Ballot, sources: Sequence[Encoding], poses: Sequence[np.ndarray]
+) -> list[Sighting]:
+    """Where the sources' shared frame may lie in the scan, best first.
 
     Every pose gets a glance. The upright one, and the best that rival it, get a longer look.
     """
 
-    def look(pose: np.ndarray, team: Sequence[Encoding], count: int, voters: int) -> _Sighting:
+    def look(
+        pose: np.ndarray, team: Sequence[Encoding], count: int, voters: int, places: int
+    ) -> list[Sighting]:
         among = ballot.informative
         stride = max(len(among) * len(team) // count, 1)
         votes = [
@@ -38,18 +51,18 @@ def scout(ballot: Ballot, sources: Sequence[Encoding], poses: Sequence[np.ndarra
             for n, source in enumerate(team)
         ]
         pairs = Pairs.pooled(votes)
-        start = likeliest_shift(pairs, pose, ballot.scale.supervoxel_mm)
-        affine = ballot.fit(pairs, start, [4, 3, 2], stiffness=0.25)
-        return plausibility(pose) * ballot.agreement(pairs, affine), affine
+        starts = likeliest_shifts(pairs, pose, ballot.scale.supervoxel_mm, places)
+        affines = [ballot.fit(pairs, start, [4, 3, 2], stiffness=0.25) for start in starts]
+        return [Sighting(plausibility(pose) * ballot.agreement(pairs, own), own) for own in affines]
 
     def glance(pose: np.ndarray) -> float:
-        return look(pose, sources[:_SOURCES_PER_GLANCE], _VOTES_PER_GLANCE, 1)[0]
+        return look(pose, sources[:_SOURCES_PER_GLANCE], _VOTES_PER_GLANCE, 1, 1)[0].support
 
     upright, *glances = thread_map(glance, [np.eye(3), *poses])
     best = np.argsort(glances, kind="stable")[-_POSES_LOOKED_AT:]
-    rivals = [poses[n] for n in best if glances[n] > 0.8 * upright]
+    rivals = [poses[n] for n in best if glances[n] > _RIVAL_SHARE * upright]
     voters = 2 if len(sources) > 2 else 8
     found = thread_map(
-        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters), [np.eye(3), *rivals]
+        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters, _PLACES_PER_POSE), [np.eye(3), *rivals]
     )
-    return max(found, key=lambda own: own[0])[1]
+    return sorted(chain(*found), key=lambda own: -own.support)

@@ -18,10 +18,12 @@ from atlasweave.pipeline.auto.fuse import Aligned, fuse
 from atlasweave.pipeline.auto.options import AutoOptions
 from atlasweave.pipeline.auto.regions import AtlasRegion, Placed, View, expected_box
 from atlasweave.pipeline.execution import spread
-from atlasweave.pipeline.locate import locate
+from atlasweave.pipeline.locate import Location, Search
 from atlasweave.pipeline.task import Target
 
 _FEWEST_VOTERS = 4
+_AUDITION = AutoOptions(atlases=2, patches=False)
+_AGREEMENT_POWER = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -46,12 +48,32 @@ class Draft:
 
 def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft | None:
     """None if the labelled region is out of view."""
-    settings = library.settings
     measured = measured_box(target.scan.voxels)
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    location = locate(library, target)
+    search = Search(library, target)
+    locations = [search.settle(sighting) for sighting in search.contenders()]
+    best = locations[0] if len(locations) == 1 else _audition(locations, library, target)
+    return _draft_at(best, library, target, options)
+
+
+def _audition(locations: Sequence[Location], library: Library, target: Target) -> Location:
+    """Where the forests are in two minds, the place at which aligned atlases fit best."""
+
+    def misfit(location: Location) -> float:
+        draft = _draft_at(location, library, target, _AUDITION)
+        if draft is None or not draft.mismatch:  # none of the structures would be in view
+            return np.inf
+        return draft.mismatch / (draft.agreement + 1e-3) ** _AGREEMENT_POWER
+
+    return min(locations, key=misfit)
+
+
+def _draft_at(
+    location: Location, library: Library, target: Target, options: AutoOptions
+) -> Draft | None:
+    settings = library.settings
     ranked = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])
     chosen = choose_voters(ranked, options.atlases)
     affines = {atlas.name: location.affines[atlas.name] for atlas in chosen}
