@@ -2,7 +2,8 @@
 
 `stages` uses the atlases alone. Each row is out-of-fold Dice by leave-one-out, with the corrector
 trained anew for that row, and the CPU seconds that the row's stages take for a scan. To save time,
-the abdomen tests every second atlas, with 8 voters.
+the abdomen tests every second atlas, with 8 voters, and no row has the U-Net, whose worth
+accuracy.py prints.
 
 `counts` builds libraries of several sizes through the command line and scores the test scans.
 
@@ -30,7 +31,7 @@ TRIALS_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9
 VARIANTS = {
     "Default": {},
     "No deformable step": {"deformable": False},
-    "No patch search": {"patches": False},
+    "With patch search": {"patches": True},
     "No corrector": {"corrections": 0},
     "One round of the corrector": {"corrections": 1},
     "No second alignment": {"revisit": False},

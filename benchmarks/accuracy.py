@@ -21,6 +21,10 @@ def measure(dataset, folder):
     segment = cached(folder / "segment.json", lambda: run(*words))
     run("evaluate", results, dataset / "labelsTs", "-o", folder / "scores", "--overwrite")
 
+    words = "segment", library, scans, "-o", folder / "plain", "--threads", 1, "--set", "unet=false"
+    plain = cached(folder / "plain.json", lambda: run(*words, "-q"))
+    plain_dice = atlasweave.evaluate(folder / "plain", dataset / "labelsTs").mean_dice
+
     evaluation = atlasweave.evaluate(results, dataset / "labelsTs")
     records = {own.name: own.record for own in atlasweave.segment(library, scans, results)}
     rows, pairs, within = [], [], []
@@ -49,8 +53,9 @@ def measure(dataset, folder):
         f"\nConfidence against Dice, rank correlation: {spearmanr(pairs).statistic:.2f} over all, "
         f"{np.nanmean(within):.2f} within a structure. "
         f"Flagged: {sum(bool(record.doubts) for record in records.values())} of {len(records)}.\n"
-        f"build: {build['cpu_s']:.0f} CPU s, {build['peak_mb']:.0f} MB. "
+        f"build: {build['cpu_s']:.0f} CPU s, {build['wall_s']:.0f} s, {build['peak_mb']:.0f} MB. "
         f"segment: {segment['cpu_s'] / len(records):.2f} CPU s a scan, {segment['peak_mb']:.0f} MB."
+        f"\nWithout the U-Net: Dice {plain_dice:.3f}, {plain['cpu_s'] / len(records):.2f} CPU s."
     )
 
 

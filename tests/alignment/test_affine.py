@@ -58,13 +58,17 @@ def test_four_wrong_pairs_in_five_do_no_harm(seed):
     matches = transform_points(truth, points) + rng.normal(0, 4, points.shape)
     matches[600:] = rng.permutation(matches[600:])
     pairs = Pairs(points, matches, np.ones(3000))
-    found = fit_robustly(pairs, *likeliest_shifts(pairs, np.eye(3), 20, 1), [80, 60, 40, 30, 20, 20])
+    found = fit_robustly(
+        pairs, *likeliest_shifts(pairs, np.eye(3), 20, 1), [80, 60, 40, 30, 20, 20]
+    )
     assert np.abs(transform_points(found, points) - transform_points(truth, points)).mean() < 1
 
 
 def test_no_pairs_leave_the_start():
     none = Pairs(np.zeros((0, 3)), np.zeros((0, 3)), np.zeros(0))
-    assert np.array_equal(fit_robustly(none, *likeliest_shifts(none, np.eye(3), 5, 3), [9]), np.eye(4))
+    assert np.array_equal(
+        fit_robustly(none, *likeliest_shifts(none, np.eye(3), 5, 3), [9]), np.eye(4)
+    )
 
 
 def test_rotations_are_right_handed():

@@ -5,12 +5,13 @@ import pytest
 from scipy import ndimage
 
 import atlasweave
+from atlasweave.alignment.affine import rotation_about
 from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.settings import Settings
-from atlasweave.pipeline import build
+from atlasweave.pipeline import build, locate
 from atlasweave.pipeline.auto.draft import choose_voters
 from atlasweave.pipeline.auto.finish import largest_pieces
 from atlasweave.pipeline.auto.trust import Trust, doubts_about
@@ -54,7 +55,11 @@ def test_any_thread_count_gives_the_same_probabilities(cohort, library, tmp_path
 def test_a_lone_atlas_labels_a_scan_and_promises_nothing(cohort, tmp_path):
     lone = built(tmp_path, cohort[:1])
     assert all(structure.expected_dice is None for structure in lone.structures)
-    assert np.mean(list(dice_of(lone, cohort[5]).values())) > 0.75
+    searched, plain = (
+        np.mean(list(dice_of(lone, cohort[5], options=own).values()))
+        for own in ({}, {"patches": False})
+    )
+    assert searched > max(plain, 0.75)
 
 
 def test_a_structure_that_one_atlas_alone_labelled_is_found(cohort, tmp_path):
@@ -129,15 +134,42 @@ def test_strays_go_unless_they_may_join_beyond_the_view():
 
 def test_confidence_follows_the_signs_that_tracked_dice():
     crispness = np.linspace(0.6, 0.95, 12)
-    signs = [{1: np.array([3, own, 0.8])} for own in crispness]
+    signs = [{1: np.array([3, own, 0.8, 0.9])} for own in crispness]
     dice = [{1: own - 0.05} for own in crispness]
     trust = Trust.fit(signs, dice, [(0.3, 40), (0.4, 42)], 1)
-    assert trust.confidence({1: np.array([3, 0.9, 0.8])})[1] == pytest.approx(0.85, abs=0.01)
+    assert trust.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(0.85, abs=0.015)
+    blurred = [{1: own[1] - [0, 0.1, 0, 0]} for own in signs]
+    shifted = trust.shifted(signs[:3], blurred[:3])
+    assert shifted.confidence(blurred[7]) == pytest.approx(trust.confidence(signs[7]))
     assert not doubts_about(0.5, 43, {1: 0.7}, trust)
     for agreement, mismatch, confidence in [(0.01, 43, 0.7), (0.5, 50, 0.7), (0.5, 43, 0.4)]:
         assert doubts_about(agreement, mismatch, {1: confidence}, trust)
     assert doubts_about(0.04, 43, {1: 0.7}, trust)
     assert not doubts_about(0.04, 43, {1: 0.7}, Trust.fit(signs, dice, [(0.06, 42)], 1))
+
+
+def test_one_failed_trial_among_few_neither_lowers_confidence_nor_excuses_a_misfit():
+    signs = [{1: np.array([3, own, 0.8, 0.9])} for own in (0.9, 0.91, 0.88)]
+    trust = Trust.fit(signs, [{1: 0.85}, {1: 0.86}, {1: 0.1}], [(0.2, 42), (0.2, 43), (0.1, 60)], 1)
+    assert trust.confidence(signs[2])[1] > 0.8
+    assert doubts_about(0.2, 57, {1: 0.85}, trust)
+
+
+def test_a_look_alike_that_wins_the_forests_vote_loses_the_audition(cohort, library, monkeypatch):
+    scout = locate.scout
+
+    def misled(*arguments):
+        best, *others = scout(*arguments)
+        turned = best.affine.copy()
+        turned[:3] = rotation_about(0, 120) @ turned[:3]
+        middle = np.append(arguments[0].scan.grid.centre_mm, 1)
+        turned[:, 3] += middle - turned @ np.linalg.inv(best.affine) @ middle
+        return [best._replace(support=1.2 * best.support, affine=turned), best, *others]
+
+    monkeypatch.setattr(locate, "scout", misled)
+    assert np.mean(list(dice_of(library, cohort[5]).values())) > 0.85
+    monkeypatch.setattr(locate, "_MOST_CONTENDERS", 1)
+    assert np.mean(list(dice_of(library, cohort[5]).values())) < 0.5
 
 
 def test_a_small_structure_alone_is_found_by_its_surroundings(tmp_path):

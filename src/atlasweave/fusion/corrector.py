@@ -22,18 +22,23 @@ def correct(scene: Scene, network: Network) -> SoftLabels:
         for rows in chunks(len(evidence.voxels), _VOXELS_AT_ONCE):
             answers = network.predict(evidence.features(rows), index)
             values[tuple(evidence.voxels[rows].T)] = np.where(answers > _NEGLIGIBLE, answers, 0)
-        region = Region(evidence.box, values).trimmed()
-        return region and Region(region.box, centred_for_dice(region.values))
+        return Region(evidence.box, values).trimmed()
 
     largest_first = sorted(
         scene.current.regions, key=lambda n: -scene.current.regions[n].values.size
     )
     revised = dict(zip(largest_first, thread_map(revise, largest_first), strict=True))
-    result = SoftLabels(scene.scan.grid, {n: own for n, own in sorted(revised.items()) if own})
-    total = result.total()
-    for region in result.regions.values():
-        region.values[:] /= np.maximum(total[region.box], 1)
-    return result
+    return centred(
+        SoftLabels(scene.scan.grid, {n: own for n, own in sorted(revised.items()) if own})
+    )
+
+
+def centred(belief: SoftLabels) -> SoftLabels:
+    """With each structure `centred_for_dice`."""
+    shifted = thread_map(
+        lambda own: Region(own.box, centred_for_dice(own.values)), belief.regions.values()
+    )
+    return SoftLabels(belief.grid, dict(zip(belief.regions, shifted, strict=True))).capped()
 
 
 def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:

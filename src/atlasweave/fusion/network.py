@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from atlasweave.fusion.optimisers import adam, pace_at
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks
 
@@ -105,9 +106,9 @@ def train_network(examples: Examples, structure_count: int, *, seed: int) -> Net
         features = (examples.features[rows].clip(*network.limits) - mean) * gain
         features += jitter[random.integers(len(jitter) - _BATCH) :][:_BATCH]
         batch = Examples(features, examples.structures[rows], examples.answers[rows])
-        pace = _RATE * min((step + 1) / 100, 1) * (1 - step / steps)
+        pace = _RATE * pace_at(step, steps, warm_up=100)
         for n, gradient in enumerate(network.gradients(batch)):
-            _adam(parameters[n], gradient.ravel(), moments[n], pace, _DECAY if n < 3 else 0.0)
+            adam(parameters[n], gradient.ravel(), moments[n], pace, _DECAY if n < 3 else 0.0)
     # Standardising the features becomes part of the first layer.
     network.weights[0][:] *= gain[:, None]
     network.biases[0][:] -= mean @ network.weights[0]
@@ -137,17 +138,3 @@ def _sum_by_structure(values: np.ndarray, structures: np.ndarray, count: int) ->
         for unit in range(values.shape[1]):
             sums[structure, unit] += values[row, unit]
     return sums
-
-
-@kernel
-def _adam(
-    values: np.ndarray, gradient: np.ndarray, moments: np.ndarray, pace: float, decay: float
-) -> None:
-    step, kept = np.float32(pace), np.float32(1 - pace * decay)
-    for n in range(len(values)):
-        # The tiny terms keep idle units' numbers from going denormal, which is slow.
-        slope = gradient[n] + np.float32(1e-15)
-        mean = moments[0, n] + np.float32(0.1) * (slope - moments[0, n])
-        square = moments[1, n] + np.float32(0.01) * (slope * slope - moments[1, n])
-        moments[0, n], moments[1, n] = mean, square
-        values[n] = values[n] * kept - step * mean / (np.sqrt(square) + np.float32(1e-8))

@@ -83,6 +83,11 @@ class Grid:
         return self.spacing_mm * self.shape
 
     @property
+    def side_mm(self) -> float:
+        """Of a cube as large as the grid."""
+        return float(np.cbrt(self.extent_mm.prod()))
+
+    @property
     def centre_mm(self) -> np.ndarray:
         return self.to_mm((np.array(self.shape) - 1) / 2)
 

@@ -1,5 +1,6 @@
 """Probabilities of many structures, each kept only where it is not zero."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,11 +72,17 @@ class SoftLabels:
         """The mean with another map on the same grid. A structure that one lacks is kept whole."""
         regions = other.regions | self.regions
         for index in self.regions.keys() & other.regions.keys():
-            first, second = self.regions[index], other.regions[index]
-            if first is second:
-                continue
-            box = hull([first.box, second.box])
-            regions[index] = Region(box, (first.within(box) + second.within(box)) / 2)
+            if self.regions[index] is not other.regions[index]:
+                box, (first, second) = side_by_side([self, other], index)
+                regions[index] = Region(box, (first + second) / 2)
+        return SoftLabels(self.grid, regions)
+
+    def capped(self) -> "SoftLabels":
+        """Scaled down wherever the structures' probabilities sum to more than 1."""
+        total = np.maximum(self.total(), 1)
+        regions = {
+            n: Region(own.box, own.values / total[own.box]) for n, own in self.regions.items()
+        }
         return SoftLabels(self.grid, regions)
 
     def dice(self, other: "SoftLabels") -> dict[int, float]:
@@ -103,6 +110,13 @@ class SoftLabels:
 
         moved = zip(self.regions, thread_map(move, self.regions.values()), strict=True)
         return SoftLabels(grid, {index: region for index, region in moved if region})
+
+
+def side_by_side(maps: Sequence[SoftLabels], index: int) -> tuple[Box, list[np.ndarray]]:
+    """One structure's probabilities in several maps of one grid, within a box that holds all."""
+    box = hull(own.regions[index].box for own in maps if index in own.regions)
+    nothing = Region((slice(0, 0),) * 3, np.zeros((0, 0, 0), np.float32))
+    return box, [own.regions.get(index, nothing).within(box) for own in maps]
 
 
 def label_boxes(labels: np.ndarray) -> dict[int, Box]:

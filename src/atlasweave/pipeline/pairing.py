@@ -114,10 +114,10 @@ def _configure(
     source: Scan, target: Scan, labels: LabelMap | None, options: MatchOptions, seed: int
 ) -> Settings:
     """What `build` would derive, from two scans."""
-    smaller, larger = sorted(float(np.cbrt(s.grid.extent_mm.prod())) for s in (source, target))
-    region_mm = 0.7 * float(np.cbrt(source.grid.extent_mm.prod()))
+    smaller, larger = sorted(scan.grid.side_mm for scan in (source, target))
+    region_mm = 0.7 * source.grid.side_mm
     if labels and (box := bounding_box(labels.voxels)):
-        region_mm = float(np.cbrt(labels.grid.crop(box).extent_mm.prod()))
+        region_mm = labels.grid.crop(box).side_mm
     finest_mm = max(float(scan.grid.spacing_mm.min()) for scan in (source, target))
     medium_mm = max(region_mm / 70, 1.4 * finest_mm)
     coarse_mm = max(min(smaller / 55, region_mm / 18), larger / 110, medium_mm)

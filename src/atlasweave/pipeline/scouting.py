@@ -23,6 +23,7 @@ class Sighting(NamedTuple):
     support: float
     """The share of the votes that agree, marked down for an unlikely pose."""
     affine: np.ndarray
+    plausibility: float
 
 
 def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
@@ -53,7 +54,8 @@ def scout(
         pairs = Pairs.pooled(votes)
         starts = likeliest_shifts(pairs, pose, ballot.scale.supervoxel_mm, places)
         affines = [ballot.fit(pairs, start, [4, 3, 2], stiffness=0.25) for start in starts]
-        return [Sighting(plausibility(pose) * ballot.agreement(pairs, own), own) for own in affines]
+        prior = plausibility(pose)
+        return [Sighting(prior * ballot.agreement(pairs, own), own, prior) for own in affines]
 
     def glance(pose: np.ndarray) -> float:
         return look(pose, sources[:_SOURCES_PER_GLANCE], _VOTES_PER_GLANCE, 1, 1)[0].support
@@ -63,6 +65,7 @@ def scout(
     rivals = [poses[n] for n in best if glances[n] > _RIVAL_SHARE * upright]
     voters = 2 if len(sources) > 2 else 8
     found = thread_map(
-        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters, _PLACES_PER_POSE), [np.eye(3), *rivals]
+        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters, _PLACES_PER_POSE),
+        [np.eye(3), *rivals],
     )
     return sorted(chain(*found), key=lambda own: -own.support)

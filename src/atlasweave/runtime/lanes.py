@@ -34,7 +34,8 @@ register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, 
 _operation: Callable[..., Callable[..., Any]] = intrinsic
 
 
-def _pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
+def vector_pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
+    """For intrinsics: the address of `width` values, from a flat offset on."""
     address = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
     vector = ir.VectorType(context.get_data_type(kind.dtype), width)
     return builder.bitcast(address, vector.as_pointer())
@@ -50,7 +51,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
     """From float32 or bytes."""
 
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        pointer = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
+        pointer = vector_pointer(context, builder, array, arguments[0], arguments[1], LANES)
         values = builder.load(pointer, align=1)
         return builder.uitofp(values, _VECTOR) if array.dtype == types.uint8 else values
 
@@ -60,7 +61,7 @@ def load(_: Any, array: Any, at: Any) -> Any:
 @_operation
 def store(_: Any, array: Any, at: Any, values: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer = _pointer(context, builder, array, arguments[0], arguments[1], LANES)
+        pointer = vector_pointer(context, builder, array, arguments[0], arguments[1], LANES)
         builder.store(arguments[2], pointer, align=4)
 
     return types.void(array, types.intp, _LANES), emit
@@ -75,13 +76,20 @@ def repeated(_: Any, value: Any) -> Any:
     return _LANES(types.float32), emit
 
 
+def _call(builder: Any, name: str, arguments: Any) -> Any:
+    kind, name = ir.FunctionType(_VECTOR, [_VECTOR] * len(arguments)), f"llvm.{name}.v{LANES}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+
+
 @_operation
 def root(_: Any, values: Any) -> Any:
-    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        kind, name = ir.FunctionType(_VECTOR, [_VECTOR]), f"llvm.sqrt.v{LANES}f32"
-        return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return _LANES(_LANES), lambda _, builder, __, arguments: _call(builder, "sqrt", arguments)
 
-    return _LANES(_LANES), emit
+
+@_operation
+def multiply_add(_: Any, first: Any, second: Any, added: Any) -> Any:
+    signature = _LANES(_LANES, _LANES, _LANES)
+    return signature, lambda _, builder, __, arguments: _call(builder, "fmuladd", arguments)
 
 
 @_operation
@@ -113,7 +121,7 @@ def _mover(*, into_lanes: bool) -> Callable[..., None]:
         table = context.make_array(signature.args[1])(context, builder, starts).data
 
         def run(kind: Any, own: Any, first: Any, second: Any) -> Any:
-            return _pointer(context, builder, kind, own, builder.add(first, second), RUN)
+            return vector_pointer(context, builder, kind, own, builder.add(first, second), RUN)
 
         for half in range(0, LANES, RUN):
             offsets = (builder.load(builder.gep(table, [at.type(half + n)])) for n in range(RUN))

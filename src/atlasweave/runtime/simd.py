@@ -12,13 +12,9 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from atlasweave.runtime.lanes import vector_pointer
+
 _INT32 = ir.IntType(32)
-
-
-def _load(context: Any, builder: Any, kind: Any, array: Any, offset: Any, width: int) -> Any:
-    address = builder.gep(context.make_array(kind)(context, builder, array).data, [offset])
-    pointer = builder.bitcast(address, ir.VectorType(ir.IntType(8), width).as_pointer())
-    return builder.load(pointer, align=1)
 
 
 def _joined(builder: Any, parts: list[Any]) -> Any:
@@ -36,7 +32,8 @@ def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
             kind, array, at = signature.args[position], arguments[position], arguments[position + 1]
             is_tuple = isinstance(signature.args[position + 1], types.UniTuple)
             offsets = cgutils.unpack_tuple(builder, at) if is_tuple else [at]
-            runs = [_load(context, builder, kind, array, offset, width) for offset in offsets]
+            pointers = [vector_pointer(context, builder, kind, array, at, width) for at in offsets]
+            runs = [builder.load(pointer, align=1) for pointer in pointers]
             return builder.zext(_joined(builder, runs), ir.VectorType(_INT32, width * len(runs)))
 
         difference = builder.sub(widened(0), widened(2))

@@ -23,7 +23,6 @@ from atlasweave.pipeline.task import Target
 
 _FEWEST_VOTERS = 4
 _AUDITION = AutoOptions(atlases=2, patches=False)
-_AGREEMENT_POWER = 0.15
 
 
 @dataclass(frozen=True, eq=False)
@@ -33,6 +32,8 @@ class Draft:
     """Of the atlases that voted, best first."""
     beliefs: tuple[SoftLabels, ...]
     """What each stage so far has made of the scan. The last is the best."""
+    vote: SoftLabels
+    """The atlases' own latest word."""
     agreement: float
     """The share of the forests' votes that agree on where the region is."""
     mismatch: float
@@ -52,22 +53,21 @@ def make_draft(library: Library, target: Target, options: AutoOptions) -> Draft 
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    search = Search(library, target)
-    locations = [search.settle(sighting) for sighting in search.contenders()]
-    best = locations[0] if len(locations) == 1 else _audition(locations, library, target)
-    return _draft_at(best, library, target, options)
+    return _draft_at(_best_location(library, target), library, target, options)
 
 
-def _audition(locations: Sequence[Location], library: Library, target: Target) -> Location:
+def _best_location(library: Library, target: Target) -> Location:
     """Where the forests are in two minds, the place at which aligned atlases fit best."""
+    search = Search(library, target)
+    priors = {search.settle(own): own.plausibility for own in search.contenders()}
 
     def misfit(location: Location) -> float:
         draft = _draft_at(location, library, target, _AUDITION)
         if draft is None or not draft.mismatch:  # none of the structures would be in view
             return np.inf
-        return draft.mismatch / (draft.agreement + 1e-3) ** _AGREEMENT_POWER
+        return draft.mismatch / (draft.agreement + 1e-3) ** 0.15 / priors[location] ** 0.4
 
-    return min(locations, key=misfit)
+    return min(priors, key=misfit) if len(priors) > 1 else next(iter(priors))
 
 
 def _draft_at(
@@ -87,7 +87,7 @@ def _draft_at(
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
     aligned = [Aligned(own.region, warp) for own, warp in zip(placed, warps, strict=True)]
     beliefs, mismatch = fuse(view, aligned, settings, options)
-    return Draft(view, affines, beliefs, location.agreement, mismatch)
+    return Draft(view, affines, beliefs, beliefs[-1], location.agreement, mismatch)
 
 
 def choose_voters(ranked: Sequence[Atlas], count: int) -> list[Atlas]:

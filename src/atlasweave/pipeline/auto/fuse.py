@@ -23,6 +23,8 @@ from atlasweave.runtime.threads import thread_map
 
 REGIONAL_SHARPNESS = 5
 
+_FEW_VOTERS = 3
+"""With more, the regional vote and the corrector leave nothing for patches to gain."""
 _PATCH_VOXELS = 32
 _WINDOW_VOXELS = 19
 _SHARPNESS = 1.2
@@ -53,14 +55,23 @@ def fuse(
     labelled = np.flatnonzero(majority.total() > 0.3)
     mismatch = sum(float(own.take(labelled).sum()) for own in medium.unlikenesses)
     mismatch /= max(len(labelled), 1) * len(aligned)
-    if not options.patches:
+    if not _searches_patches(options, len(aligned)):
         return (majority, regional, regional), mismatch
-    patched = medium.patch_vote(start, disputed, options.context_weight)
+    band = disputed | boundary_band(start.voxels)
+    patched = medium.patch_vote(start, band, options.context_weight)
     if options.fine_patches:
         start = patched.resampled(view.fine.grid).labels()
         fine = _Level.of(view, "fine", aligned, settings.fine_mm)
         patched = fine.patch_vote(start, boundary_band(start.voxels, 2), options.context_weight)
-    return (majority, regional, patched.blended(regional.resampled(patched.grid))), mismatch
+    if len(aligned) > 1:  # a lone atlas is sure of everything, and would outvote its patches
+        patched = patched.blended(regional.resampled(patched.grid))
+    return (majority, regional, patched), mismatch
+
+
+def _searches_patches(options: AutoOptions, voters: int) -> bool:
+    if options.patches is not None:
+        return options.patches
+    return voters <= _FEW_VOTERS or options.fine_patches or options.context_weight > 0
 
 
 def regional_unlikeness(image: Scan, descriptors: np.ndarray, unit_mm: float) -> np.ndarray:

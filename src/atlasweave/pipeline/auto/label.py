@@ -22,6 +22,8 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
         if number:
             draft = revisited(draft, library, model.revisited if options.revisit else ())
         draft = step.corrected(draft, network)
+    if model.redrawer and options.unet and options.corrections:
+        draft = model.redrawer.redrawn(draft)
     *earlier, belief = draft.beliefs
     belief = largest_pieces(belief, model.in_one_piece if options.clean_up else ())
     confidence = model.trust.confidence(signs_of([*earlier, belief])) if model.trust else {}

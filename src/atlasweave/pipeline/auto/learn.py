@@ -19,6 +19,7 @@ from atlasweave.pipeline import locate
 from atlasweave.pipeline.auto.finish import largest_pieces
 from atlasweave.pipeline.auto.model import Model
 from atlasweave.pipeline.auto.options import AutoOptions
+from atlasweave.pipeline.auto.redraw import learn_redrawer
 from atlasweave.pipeline.auto.regions import AtlasRegion
 from atlasweave.pipeline.auto.rounds import Round, revisited, rounds_of
 from atlasweave.pipeline.auto.trials import (
@@ -29,16 +30,16 @@ from atlasweave.pipeline.auto.trials import (
     mean_dice,
     scores_of,
 )
-from atlasweave.pipeline.auto.trust import Trust, signs_of
+from atlasweave.pipeline.auto.trust import Signs, Trust, signs_of
 from atlasweave.pipeline.execution import spread
 from atlasweave.runtime.progress import tracked_map
 from atlasweave.runtime.threads import thread_map
 
-_FEWEST_TRIALS, _MOST_TRIALS = 8, 24
+_FEWEST_TRIALS, _MOST_TRIALS = 8, 64
 _BOXED_VOXELS_IN_HAND = 8e7
 """A trial holds about 20 bytes for each voxel in the box of each structure."""
 _FOLDS = 4
-_EXAMPLES_PER_TRIAL = 35_000
+_EXAMPLES_PER_TRIAL, _MOST_EXAMPLES = 35_000, 840_000
 _SOUND_SHARE = 0.6
 _MOST_REVISITED = 12
 _GOOD_ENOUGH_DICE = 0.92
@@ -57,15 +58,17 @@ def learn(library: Library) -> Learned:
     if len(trials) < 2:
         return Learned()
     model, trials, scores = learn_corrector(library, trials, options)
+    teachers = _teachers(trials, scores)
+    sound = [own for own in trials if own.atlas.name in teachers]
+    redrawer, redrawn = learn_redrawer(library, sound) or (None, [])
     in_one_piece, trials, scores = learn_clean_up(trials, scores)
-    signs = thread_map(lambda own: signs_of(own.draft.beliefs), trials)
-    fits = [(trial.draft.agreement, trial.draft.mismatch) for trial in trials]
-    trust = Trust.fit(signs, scores, fits, len(library.structures))
+    model = replace(model, in_one_piece=in_one_piece, redrawer=redrawer)
+    trust = _learn_trust(library, trials, scores, [_cleaned(in_one_piece, own) for own in redrawn])
     atlas_dice = {
         trial.atlas.name: {library.structures[n - 1].id: dice for n, dice in own.items()}
         for trial, own in zip(trials, scores, strict=True)
     }
-    return Learned(replace(model, in_one_piece=in_one_piece, trust=trust).arrays(), atlas_dice)
+    return Learned(replace(model, trust=trust).arrays(), atlas_dice)
 
 
 def trial_count(library: Library) -> int:
@@ -100,19 +103,31 @@ def learn_clean_up(
     trials: Sequence[Trial], scores: Scores
 ) -> tuple[tuple[int, ...], list[Trial], Scores]:
     """Find the structures that gain from keeping only their largest piece."""
-
-    def cleaned(indices: Collection[int], trial: Trial) -> Trial:
-        *earlier, last = trial.draft.beliefs
-        return trial.believing(*earlier, largest_pieces(last, indices))
-
     before = by_structure(scores)
-    tidy = thread_map(lambda trial: cleaned(before, trial).dice(), trials)
+    tidy = thread_map(lambda trial: _cleaned(before, trial).dice(), trials)
     chosen = tuple(n for n, dice in by_structure(tidy).items() if dice > before[n])
     final = [
         own | {n: other[n] for n in chosen if n in own}
         for own, other in zip(scores, tidy, strict=True)
     ]
-    return chosen, thread_map(partial(cleaned, chosen), trials), final
+    return chosen, thread_map(partial(_cleaned, chosen), trials), final
+
+
+def _cleaned(indices: Collection[int], trial: Trial) -> Trial:
+    *earlier, last = trial.draft.beliefs
+    return trial.believing(*earlier, largest_pieces(last, indices))
+
+
+def _learn_trust(
+    library: Library, trials: Sequence[Trial], scores: Scores, redrawn: Sequence[Trial]
+) -> Trust | None:
+    def signs(own: Sequence[Trial]) -> dict[str, Signs]:
+        return dict(thread_map(lambda t: (t.atlas.name, signs_of(t.draft.beliefs)), own))
+
+    before, after = signs(trials), signs(redrawn)
+    fits = [(trial.draft.agreement, trial.draft.mismatch) for trial in trials]
+    trust = Trust.fit(list(before.values()), scores, fits, len(library.structures))
+    return trust and trust.shifted([before[name] for name in after], list(after.values()))
 
 
 def _teachers(trials: Sequence[Trial], scores: Scores) -> set[str]:
@@ -133,7 +148,8 @@ def _cross_fit(
             return []
         scene, known = step.scene(trial.draft), trial.atlas.indices
         truth = trial.truth().resampled(scene.scan.grid)
-        return examples_from(scene, truth, known, count=_EXAMPLES_PER_TRIAL, seed=seed)
+        count = min(_EXAMPLES_PER_TRIAL, _MOST_EXAMPLES // len(trials))
+        return examples_from(scene, truth, known, count=count, seed=seed)
 
     def train(fold: int) -> Network:
         return train_network(

@@ -10,8 +10,8 @@ class AutoOptions:
     atlases: int = 16
     """How many of the best-fitting atlases vote."""
     deformable: bool = True
-    patches: bool = True
-    """Without patch search, atlases are weighted by regions alone."""
+    patches: bool | None = None
+    """Whether patches vote as well as regions. By default they do where atlases are very few."""
     fine_patches: bool = False
     """Search again on the fine grid, along the boundaries that the medium grid gave."""
     context_weight: float = 0.0
@@ -20,6 +20,8 @@ class AutoOptions:
     """The most rounds of the corrector that run."""
     revisit: bool = True
     """Align the atlases again around single structures, between the corrector's rounds."""
+    unet: bool = True
+    """Mix the U-Net's opinion into the corrector's."""
     clean_up: bool = True
     smoothness: float = 0.0
     """The strength of the graph cut."""

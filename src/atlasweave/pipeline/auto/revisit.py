@@ -10,7 +10,6 @@ import numpy as np
 from atlasweave.alignment.deformable import Aligner, Level
 from atlasweave.alignment.descriptors import self_similarity
 from atlasweave.alignment.moments import Moments, fit_moments, stack_stiffness
-from atlasweave.image.grid import Grid
 from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
@@ -68,10 +67,10 @@ class _Visit:
         self._index, self._stiffness = index, stack_stiffness(scan.grid, 1.0)
         self._moments = Moments.of(LabelMap(body, scan.grid.crop(estimate.box)), 1)
         box = (estimate.trimmed(0.2 * peak) or estimate).box
-        self._margin_mm = 6 * settings.fine_mm + 0.12 * _side_mm(scan.grid.crop(box))
+        self._margin_mm = 6 * settings.fine_mm + 0.12 * scan.grid.crop(box).side_mm
         self._box = scan.grid.grow(box, self._margin_mm)
         around = scan.crop(self._box)
-        self._unit_mm = max(0.9 * settings.fine_mm, _side_mm(around.grid) / _VOXELS_ACROSS)
+        self._unit_mm = max(0.9 * settings.fine_mm, around.grid.side_mm / _VOXELS_ACROSS)
         target = rescale_scan(around, around.grid.coarsened(self._unit_mm))
         self._fine, self._grid = around.grid, target.grid
         self._aligner = Aligner(target, self._unit_mm, _LEVELS)
@@ -104,7 +103,3 @@ class _Visit:
             total += weight
         shares = rescale(votes / (255 * total), self._grid, self._fine)
         return Region(self._box, shares).trimmed(0.02)
-
-
-def _side_mm(grid: Grid) -> float:
-    return float(np.cbrt(grid.extent_mm.prod()))

@@ -45,4 +45,5 @@ def revisited(draft: Draft, library: Library, indices: Collection[int]) -> Draft
     """The draft with two more beliefs: the second alignment's, and its mean with the last."""
     last = draft.beliefs[-1].resampled(draft.view.fine.grid)
     again = revisit(draft.view.fine, last, draft.placed(library), indices, library.settings)
-    return replace(draft, beliefs=(*draft.beliefs[:-1], last, again, again.blended(last)))
+    beliefs = *draft.beliefs[:-1], last, again, again.blended(last)
+    return replace(draft, beliefs=beliefs, vote=again)

@@ -35,6 +35,14 @@ class Trial:
         truth = self.truth()
         return self.draft.beliefs[-1].resampled(truth.grid).dice(truth)
 
+    def wrong_voxels(self) -> int:
+        """Of the last belief, on the fine grid."""
+        grid = self.draft.view.fine.grid
+        found, true = (
+            own.resampled(grid).labels() for own in (self.draft.beliefs[-1], self.truth())
+        )
+        return int(np.count_nonzero(found.voxels != true.voxels))
+
 
 def leave_one_out(library: Library, options: AutoOptions, most: int) -> list[Trial]:
     """Trials of at most so many atlases, spread evenly. A lone atlas has none."""

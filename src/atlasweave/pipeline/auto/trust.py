@@ -1,13 +1,15 @@
 """How far to believe a result, judged by the atlases' own out-of-fold results."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from atlasweave.image.soft_labels import SoftLabels
 
-_RIDGE = 0.05
+_LIKELY_SLOPES = np.array([0.1, 0.7, 0.1, 0.6])
+_SLOPE_DEVIATIONS = np.array([0.1, 0.5, 0.3, 0.4])
+"""A few trials cannot settle the slopes, so they are drawn towards these."""
 _LEAST_AGREEMENT = 0.05
 """Scans of another anatomy stay below this share of agreeing forest votes."""
 _MOST_MISMATCH = 55.0
@@ -69,10 +71,23 @@ class Trust:
         for index in np.unique(indices):
             usual[index] = np.median(values[indices == index], axis=0)
         changes = _changes(values[:, 1:], usual[indices, 1:])
-        spread = changes.T @ changes
-        ridge = np.diag(_RIDGE * spread.diagonal() + 1e-4)
-        slopes = np.linalg.solve(spread + ridge, changes.T @ (values[:, 0] - usual[indices, 0]))
+        gains = values[:, 0] - usual[indices, 0]
+        pull = np.diag((np.mean(gains**2) + 1e-4) / _SLOPE_DEVIATIONS**2)
+        slopes = np.linalg.solve(
+            changes.T @ changes + pull, changes.T @ gains + pull @ _LIKELY_SLOPES
+        )
         return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), *np.array(fits).T)
+
+    def shifted(self, before: Sequence[Signs], after: Sequence[Signs]) -> "Trust":
+        """For results that go through a further stage, which changed these trials' signs."""
+        usual = self.usual_signs.copy()
+        for index in range(len(usual)):
+            pairs = zip(before, after, strict=True)
+            if changes := [
+                new[index] - old[index] for old, new in pairs if index in old and index in new
+            ]:
+                usual[index] += np.median(changes, axis=0)
+        return replace(self, usual_signs=usual)
 
     def confidence(self, signs: Signs) -> dict[int, float]:
         """The Dice to expect of each structure that was found."""
@@ -94,7 +109,9 @@ def doubts_about(
         )
     limit = _MOST_MISMATCH
     if trust:
-        limit = float(max(1.15 * np.median(trust.mismatches), 1.08 * trust.mismatches.max()))
+        # An atlas that was itself misplaced must not excuse a misplaced scan.
+        usual = np.median(trust.mismatches)
+        limit = float(np.clip(1.08 * trust.mismatches.max(), 1.15 * usual, 1.25 * usual))
     if mismatch > limit:
         return ("The scan is unlike the library: even aligned, the atlases do not resemble it.",)
     if trust and confidence:

@@ -1,0 +1,47 @@
+"""Steps of gradient descent, which change parameters in place."""
+
+import numpy as np
+
+from atlasweave.runtime.kernels import kernel
+
+_MOMENTUM = np.float32(0.9)
+_WEAKEST_DIRECTION = 1e-4
+
+
+def pace_at(step: int, steps: int, warm_up: int) -> float:
+    """A share of the full rate, which rises at first and falls to zero at the end."""
+    return min((step + 1) / warm_up, 1) * (1 - step / steps)
+
+
+@kernel
+def adam(
+    values: np.ndarray, gradient: np.ndarray, moments: np.ndarray, pace: float, decay: float
+) -> None:
+    """AdamW, on flat arrays. `moments` has two rows."""
+    step, kept = np.float32(pace), np.float32(1 - pace * decay)
+    for n in range(len(values)):
+        # The tiny terms keep idle units' numbers from going denormal, which is slow.
+        slope = gradient[n] + np.float32(1e-15)
+        mean = moments[0, n] + np.float32(0.1) * (slope - moments[0, n])
+        square = moments[1, n] + np.float32(0.01) * (slope * slope - moments[1, n])
+        moments[0, n], moments[1, n] = mean, square
+        values[n] = values[n] * kept - step * mean / (np.sqrt(square) + np.float32(1e-8))
+
+
+def muon(
+    matrix: np.ndarray, gradient: np.ndarray, momentum: np.ndarray, pace: float, decay: float
+) -> None:
+    """Momentum that steps equally far along all of its singular directions."""
+    momentum *= _MOMENTUM
+    momentum += gradient + np.float32(1e-15)
+    matrix *= np.float32(1 - pace * decay)
+    matrix -= np.float32(pace) * orthogonalised(gradient + _MOMENTUM * momentum)
+
+
+def orthogonalised(matrix: np.ndarray) -> np.ndarray:
+    """With singular values of 1, except for those that are next to nothing."""
+    if matrix.shape[0] < matrix.shape[1]:
+        return orthogonalised(matrix.T).T
+    squares, directions = np.linalg.eigh(matrix.T @ matrix)
+    gains = (np.abs(squares) + np.float32(_WEAKEST_DIRECTION * squares[-1] + 1e-20)) ** -0.5
+    return matrix @ (directions * gains @ directions.T)
