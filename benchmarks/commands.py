@@ -13,8 +13,7 @@ from common import arguments, print_table, run, timed
 from speed import library_for
 
 import atlasweave
-
-METHODS = "auto svf label-forest regression-forest affine geodesic euclidean coordinates window"
+from atlasweave.pipeline.methods import METHOD_NAMES
 
 
 def both_ways(verb, *paths, output=None, **options):
@@ -28,7 +27,7 @@ def times(given, name, scratch):
     dataset, library = given.data / name, library_for(given, name)
     first, second = sorted((dataset / "imagesTs").glob("*.nii.gz"))[:2]
     truth = dataset / "labelsTs" / first.name
-    for method in METHODS.split():
+    for method in METHOD_NAMES:
         atlasweave.segment(library, first, method=method)
         yield method, both_ways("segment", library, first, output=scratch / method, method=method)
     yield "check", both_ways("check", dataset)

@@ -41,6 +41,12 @@ def hull(boxes: Iterable[Box]) -> Box:
     )
 
 
+def nested(outer: Box, inner: Box) -> Box:
+    """A box within another, as a box of the whole."""
+    spans = zip(outer, inner, strict=True)
+    return tuple(slice(own.start + span.start, own.start + span.stop) for own, span in spans)
+
+
 def overlap(first: Box, second: Box) -> tuple[Box, Box]:
     """What two boxes share, as a box within each. Both are empty if the boxes lie apart."""
     starts = [max(a.start, b.start) for a, b in zip(first, second, strict=True)]

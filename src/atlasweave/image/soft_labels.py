@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.image.grid import Box, Grid, bounding_box, hull, overlap
+from atlasweave.image.grid import Box, Grid, bounding_box, hull, nested, overlap
 from atlasweave.image.resample import rescale
 from atlasweave.image.volumes import OUTSIDE, LabelMap
 from atlasweave.runtime.kernels import kernel
@@ -31,9 +31,7 @@ class Region:
         inner = bounding_box(self.values > floor)
         if inner is None:
             return None
-        spans = zip(self.box, inner, strict=True)
-        box = tuple(slice(own.start + span.start, own.start + span.stop) for own, span in spans)
-        return Region(box, self.values[inner].copy())
+        return Region(nested(self.box, inner), self.values[inner].copy())
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,20 +6,26 @@ import numpy as np
 
 from atlasweave.fusion.unet.layers import UNet
 from atlasweave.fusion.unet.sheets import Sheet
-from atlasweave.image.grid import Box, Grid, hull, overlap
+from atlasweave.image.filters import dilate
+from atlasweave.image.grid import Box, Grid, bounding_box, nested, overlap
 from atlasweave.image.resample import rescale_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.threads import thread_map
 
-_TILE_VOXELS = 300_000
+_TILE_VOXELS = 80_000
+_FAINT = 0.05
+_REACH_VOXELS = 4
+"""How far beyond the faintest belief the network looks."""
 _NEGLIGIBLE = 0.01
 
 
 def drawn(scan: Scan, belief: SoftLabels, unet: UNet) -> SoftLabels:
     """The U-Net's probabilities, on the scan's grid. They stay near the belief's structures."""
     grid = scan.grid.with_spacing(unet.spacing_for(scan.grid.spacing_mm))
-    sheet = Sheet.of(rescale_scan(scan, grid), belief.resampled(grid))
+    belief = belief.resampled(grid)
+    sheet = Sheet.of(rescale_scan(scan, grid), belief)
+    near = dilate(belief.total() > _FAINT, _REACH_VOXELS * grid.spacing_mm.min() / grid.spacing_mm)
     regions = {
         index: Region(box, np.zeros(own.grid.shape, np.float32))
         for index, own in sheet.beliefs.by_index.items()
@@ -29,20 +35,19 @@ def drawn(scan: Scan, belief: SoftLabels, unet: UNet) -> SoftLabels:
     def draw(tile: Box) -> None:
         padded = _padded(tile, unet.stride)
         patch, inside = sheet.patch(grid.crop(padded))
-        if len(patch.indices) == 1:
-            return
         probabilities = unet.run(patch)[0].reshape(-1, *inside.shape)[:, *overlap(padded, tile)[0]]
         for index, values in zip(patch.indices[1:].tolist(), probabilities[1:], strict=True):
             there, here = overlap(regions[index].box, tile)
             regions[index].values[there] = values[here] * (values[here] > _NEGLIGIBLE)
 
-    if regions:
-        thread_map(draw, _tiles(hull(own.box for own in regions.values()), grid))
+    thread_map(draw, _tiles(near, grid))
     found = {index: own for index, region in regions.items() if (own := region.trimmed())}
     return SoftLabels(grid, found).resampled(scan.grid)
 
 
-def _tiles(box: Box, grid: Grid) -> list[Box]:
+def _tiles(wanted: np.ndarray, grid: Grid) -> list[Box]:
+    """Small boxes that cover a mask closely."""
+
     def cuts(span: slice, longest: float) -> list[slice]:
         length = span.stop - span.start
         count = min(int(np.ceil(length / longest)), length)
@@ -50,7 +55,8 @@ def _tiles(box: Box, grid: Grid) -> list[Box]:
         return list(map(slice, ends, ends[1:]))
 
     sides = np.cbrt(_TILE_VOXELS * grid.spacing_mm.prod()) / grid.spacing_mm
-    return list(product(*map(cuts, box, sides)))
+    tiles = product(*map(cuts, box, sides)) if (box := bounding_box(wanted)) else ()
+    return [nested(tile, inner) for tile in tiles if (inner := bounding_box(wanted[tile]))]
 
 
 def _padded(tile: Box, stride: np.ndarray) -> Box:
