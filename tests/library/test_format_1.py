@@ -2,6 +2,8 @@
 
 Release 0.1.0 built it from the first three of `phantom_cohort(4, size=24)`, and its derived arrays
 were then deleted. The scan and its truth are the fourth.
+
+Release 0.2.0 made `format1-unet` likewise, from every third slice, with a U-Net of 400 steps.
 """
 
 import shutil
@@ -24,3 +26,15 @@ def test_a_library_of_format_version_1_still_labels_a_scan(tmp_path):
     for summary, measured in organs:
         assert summary.dice.mean > 0.8
         assert measured.confidence == pytest.approx(summary.dice.mean, abs=0.15)
+
+
+def test_a_stored_unet_still_improves_on_the_corrector(tmp_path):
+    stored = STORED.with_name("format1-unet")
+    library = shutil.copytree(stored / "library", tmp_path / "library")
+
+    def dice(**options):
+        (result,) = atlasweave.segment(library, stored / "scan.nii.gz", options=options)
+        scores = atlasweave.evaluate((result.labels, result.affine), stored / "truth.nii.gz")
+        return sum(own.dice.mean for own in scores.summaries[:3]) / 3
+
+    assert dice() > max(0.89, dice(unet=False) + 0.02)

@@ -1,0 +1,61 @@
+"""How often `auto` misplaces a scan in hard cases, with and without its audition.
+
+It uses the atlases alone: each is cut to one half of its labels, or labelled from very few others.
+A scan is misplaced if the vote of three atlases has a pooled Dice under 0.5.
+"""
+
+from dataclasses import replace
+from unittest.mock import patch
+
+import numpy as np
+from common import arguments, print_table
+
+from atlasweave.image.grid import bounding_box
+from atlasweave.pipeline import locate
+from atlasweave.pipeline.auto import AutoOptions
+from atlasweave.pipeline.auto.draft import make_draft
+from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
+from atlasweave.pipeline.task import Target
+from atlasweave.runtime.threads import thread_map, use_threads
+
+CASES = ["Whole scans", "First half of the slices", "Second half", "Libraries of 1 and 3"]
+"""Slices are in the upright order: from the feet for CT, and from the base for these hearts."""
+
+
+def is_misplaced(library, atlas, half):
+    scan, truth = atlas.scan(), atlas.labels()
+    if half is not None:
+        span = bounding_box(truth.voxels)[0]
+        ends = 0, (span.start + span.stop) // 2, scan.grid.shape[0]
+        box = slice(*ends[half : half + 2]), *scan.grid.whole[1:]
+        scan, truth = scan.crop(box), truth.crop(box)
+    draft = make_draft(library, Target(scan, atlas.upright), AutoOptions(atlases=3, patches=False))
+    if draft is None:
+        return True
+    found, true = draft.beliefs[-1].resampled(truth.grid).labels().voxels, truth.voxels
+    return 4 * np.sum((found == true) & (true > 0)) < np.sum(found > 0) + np.sum(true > 0)
+
+
+def figures(dataset, folder):
+    library = assemble(*store_cases(checked_dataset(dataset)[0], folder), learned=False)
+    atlases = library.atlases
+
+    def among(atlas, places):
+        return replace(library, atlases=tuple(atlases[n % len(atlases)] for n in places)), atlas
+
+    whole = [among(own, range(n + 1, n + len(atlases))) for n, own in enumerate(atlases)]
+    few = [among(own, np.add(n, by)) for n, own in enumerate(atlases) for by in ([7], [3, 9, 14])]
+    for pairs, half in (whole, None), (whole, 0), (whole, 1), (few, None):
+        tasks = [(*pair, half) for pair in pairs]
+        with patch.object(locate, "_MOST_CONTENDERS", 1):
+            without = sum(thread_map(lambda task: is_misplaced(*task), tasks))
+        misplaced = sum(thread_map(lambda task: is_misplaced(*task), tasks))
+        yield f"{misplaced} of {len(tasks)} ({without})"
+
+
+if __name__ == "__main__":
+    given = arguments(__doc__, parts=["hippocampus", "cardiac", "abdomen"])
+    with use_threads(None):
+        columns = [list(figures(given.data / n, given.cache / "ablation" / n)) for n in given.parts]
+    title = "Misplaced scans (and without the audition)"
+    print_table(title, ["", *given.parts], zip(CASES, *columns, strict=True))
