@@ -9,6 +9,7 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.library.store import open_library
 from atlasweave.pipeline.auto import model, redraw
+from atlasweave.pipeline.auto.draft import Draft
 
 
 @pytest.fixture(scope="module")
@@ -70,3 +71,12 @@ def test_each_share_lies_between_the_structures_best_and_the_common_one():
     shares = redraw.best_shares([(soft(0.3, 0.2), soft(0.8, 0.7), soft(0.4, 0.4))], 3)
     assert shares[1:] == pytest.approx([0.25, 0.35, 0.3])
     assert not redraw.best_shares([(soft(0.3), soft(0.1), soft(0.4))], 1).any()
+
+
+def test_a_structure_that_the_unet_misses_does_not_shrink_to_its_core():
+    grid = Grid.regular((1, 1, 10), 1)
+    chances = np.array([[[1, 0.8, 0.8, 0.8, 0.8, 0.8, 0.8, 0.1, 0, 0]]], np.float32)
+    belief = SoftLabels(grid, {1: Region(grid.whole, chances)})
+    draft = Draft(None, {}, (belief,), belief, 0, 0)
+    mixed = redraw._mixed(draft, SoftLabels(grid, {}), np.full(2, 0.4))
+    assert np.array_equal(mixed.beliefs[-1].labels().voxels, chances > 0.5)

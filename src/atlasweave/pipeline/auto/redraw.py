@@ -107,5 +107,7 @@ def _mixed(draft: Draft, opinion: SoftLabels, shares: np.ndarray) -> Draft:
     last, regions = draft.beliefs[-1].resampled(opinion.grid), {}
     for index in sorted(last.regions.keys() | opinion.regions.keys()):
         box, (own, other) = side_by_side([last, opinion], index)
-        regions[index] = Region(box, own + np.float32(shares[index]) * (other - own))
-    return replace(draft, beliefs=(*draft.beliefs[:-1], SoftLabels(last.grid, regions).capped()))
+        if mix := Region(box, own + np.float32(shares[index]) * (other - own)).trimmed():
+            regions[index] = mix
+    # Where the two disagree, their mix is unsure, and would otherwise be drawn too small.
+    return replace(draft, beliefs=(*draft.beliefs[:-1], centred(SoftLabels(last.grid, regions))))
