@@ -137,7 +137,7 @@ def test_confidence_follows_the_signs_that_tracked_dice():
     signs = [{1: np.array([3, own, 0.8, 0.9])} for own in crispness]
     dice = [{1: own - 0.05} for own in crispness]
     trust = Trust.fit(signs, dice, [(0.3, 40), (0.4, 42)], 1)
-    assert trust.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(0.85, abs=0.015)
+    assert trust.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(0.85, abs=0.01)
     blurred = [{1: own[1] - [0, 0.1, 0, 0]} for own in signs]
     shifted = trust.shifted(signs[:3], blurred[:3])
     assert shifted.confidence(blurred[7]) == pytest.approx(trust.confidence(signs[7]))

@@ -59,7 +59,8 @@ class Sheet:
 
     @classmethod
     def of(cls, scan: Scan, belief: SoftLabels) -> "Sheet":
-        weights = belief.resampled(scan.grid).total().ravel()[::3]
+        """The belief lies on the scan's grid."""
+        weights = belief.total().ravel()[::3]
         counts = np.bincount(scan.voxels.ravel()[::3], weights, 256) + 1e-3
         levels = np.arange(256) - np.average(np.arange(256), weights=counts)
         spread = np.sqrt(np.average(levels**2, weights=counts)) / 2 + _LEAST_SPREAD

@@ -1,6 +1,6 @@
 """The U-Net's second opinion, and how much it counts beside the corrector's.
 
-The two err in different ways, so their mean beats both.
+The two err in different ways, so their mix tends to beat both.
 """
 
 from collections.abc import Mapping, Sequence
