@@ -19,13 +19,13 @@ import numpy as np
 from common import arguments, cached, print_table, run, timed
 
 import atlasweave
-from atlasweave.pipeline.auto import AutoOptions
-from atlasweave.pipeline.auto.finish import smoothed
-from atlasweave.pipeline.auto.learn import learn_clean_up, learn_corrector
-from atlasweave.pipeline.auto.rounds import revisited, rounds_of
-from atlasweave.pipeline.auto.trials import leave_one_out, mean_dice, scores_of
-from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
+from atlasweave.methods.auto import AutoOptions
+from atlasweave.methods.auto.finish import smoothed
+from atlasweave.methods.auto.learn import learn_clean_up, learn_corrector
+from atlasweave.methods.auto.rounds import revisited, rounds_of
+from atlasweave.methods.auto.trials import leave_one_out, mean_dice, scores_of
 from atlasweave.runtime.threads import use_threads
+from atlasweave.workflows.build import assemble, checked_dataset, store_cases
 
 TRIALS_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9, 8)}
 VARIANTS = {

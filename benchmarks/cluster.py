@@ -14,16 +14,16 @@ from tempfile import TemporaryDirectory
 
 from distributed import Client, LocalCluster
 
-from atlasweave.evaluation.overlay import overlay_jpeg
-from atlasweave.evaluation.report import write_segment_report
 from atlasweave.library.store import open_library
-from atlasweave.pipeline.cohort import write_overview
-from atlasweave.pipeline.delivery import Delivery
-from atlasweave.pipeline.execution import running, spread
-from atlasweave.pipeline.methods import choose_method
-from atlasweave.pipeline.records import picture_name, write_record
-from atlasweave.pipeline.segment import Request
+from atlasweave.methods.registry import choose_method
+from atlasweave.report.overlay import overlay_jpeg
+from atlasweave.report.pages import write_segment_report
+from atlasweave.results.records import picture_name, write_record
 from atlasweave.runtime.atomic import files_under
+from atlasweave.runtime.execution import running, spread
+from atlasweave.workflows.cohort import write_overview
+from atlasweave.workflows.delivery import Delivery
+from atlasweave.workflows.segment import Request
 
 SCANS, WORKERS = 10_000, 100
 SAMPLE = 1_000

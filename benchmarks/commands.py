@@ -13,7 +13,7 @@ from common import arguments, print_table, run, timed
 from speed import library_for
 
 import atlasweave
-from atlasweave.pipeline.methods import METHOD_NAMES
+from atlasweave.methods.registry import METHOD_NAMES
 
 
 def both_ways(verb, *paths, output=None, **options):

@@ -14,10 +14,10 @@ from common import arguments, cached, print_table
 from forest_common import dice_by_id
 from patch_common import library_of, target_and_truth
 
-from atlasweave.library.settings import digest
-from atlasweave.pipeline.forest_methods import supervoxel_ceiling
-from atlasweave.pipeline.labelling import upright_labels
-from atlasweave.pipeline.methods import choose_method
+from atlasweave.methods.forests.methods import supervoxel_ceiling
+from atlasweave.methods.labelling import canonical_labels
+from atlasweave.methods.registry import choose_method
+from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.threads import use_threads
 
 COLUMNS = {
@@ -86,7 +86,7 @@ def score(library, scan, run):
         estimate = supervoxel_ceiling(library, target, truth, method.options)
     else:
         estimate = method(library, target)
-    found = upright_labels(estimate, target).voxels
+    found = canonical_labels(estimate, target).voxels
     return dice_by_id(found, truth.voxels, len(library.structures)).tolist()
 
 

@@ -24,11 +24,11 @@ from atlasweave.formats.writing import write_labels, write_scan
 from atlasweave.image.grid import Grid, bounding_box
 from atlasweave.image.intensity import to_bytes
 from atlasweave.image.resample import rescale_scan, warp_labels
+from atlasweave.image.target import Target
 from atlasweave.library.settings import Settings
-from atlasweave.pipeline.forest_options import PRESETS
-from atlasweave.pipeline.match import match
-from atlasweave.pipeline.task import Target
+from atlasweave.methods.forests.options import PRESETS
 from atlasweave.runtime.threads import use_threads
+from atlasweave.workflows.match import match
 
 SOURCE, TARGET = "btcv0030.nii.gz", "btcv0021.nii.gz"
 WINDOW = -150.0, 250.0
@@ -38,7 +38,7 @@ def load(data, voxel_mm):
     """An upright byte scan and its labels, on cubic voxels."""
     target = Target.of(read_scan(data / "imagesTr" / SOURCE).scan)
     labels = read_labels(data / "labelsTr" / SOURCE).labels
-    labels = replace(labels, voxels=target.upright.turn(labels.voxels), grid=target.scan.grid)
+    labels = replace(labels, voxels=target.orientation.turn(labels.voxels), grid=target.scan.grid)
     scan = rescale_scan(to_bytes(target.scan, WINDOW), target.scan.grid.with_spacing(voxel_mm))
     return scan, warp_labels(labels, scan.grid, outside=0)
 

@@ -14,11 +14,11 @@ from atlasweave.alignment.deformable import CellComparer
 from atlasweave.alignment.descriptors import self_similarity
 from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.fusion.geodesic import geodesic_distance
-from atlasweave.fusion.network import Examples, train_network
 from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import Warp, warp_scan
 from atlasweave.image.volumes import Scan
+from atlasweave.learning.network import Examples, train_network
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.lanes import LANES, load, root, store
 from atlasweave.runtime.threads import use_threads

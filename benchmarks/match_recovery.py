@@ -20,8 +20,9 @@ from atlasweave.formats.stored import LPS_TO_RAS
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.volumes import LabelMap, Scan
-from atlasweave.pipeline.match import MatchOptions, match
+from atlasweave.matching.match import MatchOptions
 from atlasweave.runtime.threads import use_threads
+from atlasweave.workflows.match import match
 
 PATIENT_TARGETS = "btcv0001", "btcv0003", "btcv0008", "btcv0025"
 PATIENT_SOURCES = "btcv0006", "btcv0023", "btcv0030", "btcv0039"

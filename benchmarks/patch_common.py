@@ -4,10 +4,10 @@ from functools import cache
 
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import read_scan
+from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.atlas import to_indices
-from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
-from atlasweave.pipeline.task import Target
+from atlasweave.workflows.build import assemble, checked_dataset, store_cases
 
 COARSE_ABDOMEN = {"voxel_mm": 3.4, "atlases": 10}
 
@@ -31,4 +31,6 @@ def target_and_truth(image, library):
     labels = read_labels(image.parents[1] / "labelsTs" / image.name, on=scan).labels
     target = Target.of(scan.scan)
     ids = [structure.id for structure in library.structures]
-    return target, LabelMap(to_indices(target.upright.turn(labels.voxels), ids), target.scan.grid)
+    return target, LabelMap(
+        to_indices(target.orientation.turn(labels.voxels), ids), target.scan.grid
+    )

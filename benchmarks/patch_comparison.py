@@ -15,12 +15,12 @@ from atlasweave.evaluation.scores import score_labels
 from atlasweave.fusion import global_search
 from atlasweave.fusion.global_search import global_fusion
 from atlasweave.fusion.nearest import nearest
-from atlasweave.library.settings import digest
-from atlasweave.pipeline import patch_pyramid
-from atlasweave.pipeline.labelling import upright_labels
-from atlasweave.pipeline.methods import choose_method
-from atlasweave.pipeline.patch_atlases import align
-from atlasweave.pipeline.patch_options import PatchOptions
+from atlasweave.methods.labelling import canonical_labels
+from atlasweave.methods.patches import pyramid as patch_pyramid
+from atlasweave.methods.patches.atlases import align
+from atlasweave.methods.patches.options import PatchOptions
+from atlasweave.methods.registry import choose_method
+from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.threads import use_threads
 
 SCANS = {"hippocampus": 10, "cardiac": 10, "abdomen": 3}
@@ -50,7 +50,7 @@ class Study:
                 ),
             ):
                 seconds, estimate = timed(chosen, self.library, target)
-            scores = score_labels(upright_labels(estimate, target), truth)
+            scores = score_labels(canonical_labels(estimate, target), truth)
             dice = {score.id: score.dice for score in scores if score.true_ml}
             return {"dice": dice, "seconds": seconds - auditor.seconds} | auditor.summary()
 

@@ -14,7 +14,7 @@ from atlasweave.fusion import global_search
 from atlasweave.fusion.geodesic import geodesic_distance
 from atlasweave.fusion.nearest import nearest
 from atlasweave.image.resample import rescale_scan, warp_labels
-from atlasweave.pipeline.methods import choose_method
+from atlasweave.methods.registry import choose_method
 from atlasweave.runtime.threads import use_threads
 
 K, RECALL, SAMPLE = 40, 0.9, 2000
@@ -29,7 +29,9 @@ def geodesic(data, cache):
     torch.set_num_threads(1)
     library = library_of(data / "abdomen", cache)
     atlas = library.atlases[0]
-    scan = rescale_scan(library.settings.windowed(atlas.scan()), atlas.upright.grid.coarsened(3))
+    scan = rescale_scan(
+        library.settings.windowed(atlas.scan()), atlas.orientation.grid.coarsened(3)
+    )
     seeds = warp_labels(atlas.labels(), scan.grid).voxels == 1
     spacing = scan.grid.spacing_mm.tolist()
     image, mask = (torch.from_numpy(own.astype("f4"))[None, None] for own in (scan.voxels, ~seeds))

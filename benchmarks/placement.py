@@ -11,12 +11,12 @@ import numpy as np
 from common import arguments, print_table
 
 from atlasweave.image.grid import bounding_box
-from atlasweave.pipeline import locate
-from atlasweave.pipeline.auto import AutoOptions
-from atlasweave.pipeline.auto.draft import make_draft
-from atlasweave.pipeline.build import assemble, checked_dataset, store_cases
-from atlasweave.pipeline.task import Target
+from atlasweave.image.target import Target
+from atlasweave.localisation import locate
+from atlasweave.methods.auto import AutoOptions
+from atlasweave.methods.auto.draft import make_draft
 from atlasweave.runtime.threads import thread_map, use_threads
+from atlasweave.workflows.build import assemble, checked_dataset, store_cases
 
 CASES = ["Whole scans", "First half of the slices", "Second half", "Libraries of 1 and 3"]
 """Slices are in the upright order: from the feet for CT, and from the base for these hearts."""
@@ -29,7 +29,9 @@ def is_misplaced(library, atlas, half):
         ends = 0, (span.start + span.stop) // 2, scan.grid.shape[0]
         box = slice(*ends[half : half + 2]), *scan.grid.whole[1:]
         scan, truth = scan.crop(box), truth.crop(box)
-    draft = make_draft(library, Target(scan, atlas.upright), AutoOptions(atlases=3, patches=False))
+    draft = make_draft(
+        library, Target(scan, atlas.orientation), AutoOptions(atlases=3, patches=False)
+    )
     if draft is None:
         return True
     found, true = draft.beliefs[-1].resampled(truth.grid).labels().voxels, truth.voxels

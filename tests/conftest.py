@@ -8,7 +8,7 @@ import atlasweave
 from atlasweave.evaluation.phantom import phantom_cohort, write_dataset
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.library.library import Learned
-from atlasweave.pipeline.task import Estimate
+from atlasweave.methods.estimate import Estimate
 
 ATLAS_COUNT, SCAN_COUNT, SIZE = 4, 3, 32
 
@@ -36,7 +36,7 @@ def phantom_library(phantom_dataset):
 @pytest.fixture
 def quick(monkeypatch):
     """Replace `auto` by a copy of the first atlas's labels. Returns a log of what it was asked."""
-    from atlasweave.pipeline import auto
+    from atlasweave.methods import auto
 
     calls = []
 

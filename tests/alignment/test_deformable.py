@@ -5,7 +5,7 @@ import pytest
 from scipy import ndimage
 
 from atlasweave.alignment.deformable import Aligner, CellComparer
-from atlasweave.alignment.descriptors import self_similarity, unlikeness
+from atlasweave.alignment.descriptors import dissimilarity, self_similarity
 from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets
@@ -39,7 +39,9 @@ def test_descriptors_match_their_definition():
     assert found[..., :12] == pytest.approx(expected, abs=2.5)
     assert (found[..., 12:] == scan.voxels[..., None]).all()
     other = self_similarity(texture((7, 8, 9), seed=1))
-    assert unlikeness(found, other) == pytest.approx(np.abs(found.astype(int) - other).mean(axis=3))
+    assert dissimilarity(found, other) == pytest.approx(
+        np.abs(found.astype(int) - other).mean(axis=3)
+    )
 
 
 @pytest.mark.parametrize("thick", range(3))
@@ -59,8 +61,10 @@ def test_CellComparer_match_a_loop():
     rows = np.indices(cell[:2]).sum(axis=0) % 2 == 0
     for index in np.ndindex(costs.shape):
         corner = np.array(index[:3]) * cell
-        here = target[tuple(map(slice, corner, corner + cell))].astype(int)
-        there = moving[tuple(map(slice, corner + index[3:], corner + index[3:] + cell))]
+        here = target[tuple(map(slice, corner, corner + cell, strict=False))].astype(int)
+        there = moving[
+            tuple(map(slice, corner + index[3:], corner + index[3:] + cell, strict=False))
+        ]
         expected = np.abs(here - there)[rows].mean() * weights[index[:3]]
         assert costs[index] == pytest.approx(expected, rel=1e-5)
 

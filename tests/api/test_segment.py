@@ -5,7 +5,8 @@ import SimpleITK as sitk
 
 import atlasweave
 from atlasweave import InputError
-from atlasweave.pipeline import auto, patch_methods
+from atlasweave.methods import auto
+from atlasweave.methods.patches import methods as patch_methods
 
 CUBE = np.arange(64).reshape(4, 4, 4)
 

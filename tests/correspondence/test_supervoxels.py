@@ -2,9 +2,9 @@ import doctest
 
 import numpy as np
 import pytest
+import SimpleITK as sitk
 from scipy import ndimage
-from skimage.measure import label
-from skimage.segmentation import slic as skimage_slic
+from scipy.ndimage import find_objects, label
 
 from atlasweave.correspondence import supervoxels
 from atlasweave.correspondence.supervoxels import Supervoxels, slic
@@ -36,13 +36,15 @@ def test_indices_have_no_gaps_and_each_is_one_piece(seed):
     voxels, _ = blobs(rng.integers(1, 30, 3), seed, noise=0.5)
     indices = slic(voxels, size_mm=rng.uniform(0.5, 14), spacing_mm=rng.uniform(0.5, 3, 3))
     assert np.array_equal(np.unique(indices), np.arange(indices.max() + 1))
-    assert label(indices + 1, connectivity=1).max() == indices.max() + 1
+    for index, box in enumerate(find_objects(indices + 1)):
+        assert label(indices[box] == index)[1] == 1
 
 
-def test_follows_boundaries_as_well_as_scikit_image():
+def test_follows_boundaries_as_well_as_itk():
     voxels, regions = blobs((36, 36, 36))
     ours = slic(voxels, size_mm=6)
-    theirs = skimage_slic(voxels, 216, 0.2, channel_axis=None)
+    theirs = sitk.GetArrayFromImage(sitk.SLIC(sitk.GetImageFromArray(voxels), [6] * 3, 0.2))
+    theirs = theirs.astype(int)
     assert abs(ours.max() - 216) < 50
     assert purity(ours, regions) > max(purity(theirs, regions) - 0.01, 0.95)
 

@@ -1,10 +1,10 @@
 import pytest
 
 from atlasweave.evaluation.comparison import Comparison, holm
-from atlasweave.evaluation.plots import fraction_plot, volume_plot
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import Score
 from atlasweave.image.volumes import Structure
+from atlasweave.report.plots import fraction_plot, volume_plot
 
 
 def compared(first, second, subjects):

@@ -18,7 +18,6 @@ from formats.samples import (
     oblique,
     save_series,
 )
-from skimage.measure import points_in_poly
 
 from atlasweave.formats.contours import fill, outline
 from atlasweave.formats.dicom_writing import write_dicom_seg, write_rtstruct
@@ -178,7 +177,17 @@ def test_an_enhanced_multi_frame_file(tmp_path):
         )
 
 
-def test_filling_equals_scikit_image_and_undoes_outlining():
+def points_in_poly(points, polygon):
+    """Whether a ray from each point crosses an odd number of edges."""
+    x, y = points.T
+    inside = np.zeros(len(points), bool)
+    for (x0, y0), (x1, y1) in zip(polygon, np.roll(polygon, 1, axis=0), strict=True):
+        if y0 != y1:
+            inside ^= ((y0 > y) != (y1 > y)) & (x < x0 + (y - y0) * (x1 - x0) / (y1 - y0))
+    return inside
+
+
+def test_filling_equals_ray_casting_and_undoes_outlining():
     random = np.random.default_rng(0)
     centres = np.argwhere(np.ones((12, 9)))
     for _ in range(40):

@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from atlasweave.fusion import cells
+from atlasweave.fusion import inverted_file as cells
 from atlasweave.fusion.nearest import nearest
 from atlasweave.runtime.threads import use_threads
 

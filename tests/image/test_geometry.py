@@ -5,7 +5,7 @@ import pytest
 from scipy.spatial.transform import Rotation
 
 from atlasweave.image.grid import Grid, affine_of, bounding_box, overlap, transform_points
-from atlasweave.image.upright import Upright
+from atlasweave.image.orientation import Orientation
 
 
 def reordered(voxels, grid, order, flips):
@@ -23,17 +23,17 @@ def test_all_48_axis_orders_give_one_upright_volume(shear):
     tilt = Rotation.from_euler("xyz", [10, -15, 20], degrees=True).as_matrix()
     steps = np.array([[0.7, 0, 0], [0, 1.3, shear], [0, 0, 2.5]])
     grid = Grid(voxels.shape, affine_of(tilt @ steps, [300, -20, 5]))
-    first = Upright.of(grid)
+    first = Orientation.of(grid)
     assert first.grid.is_regular == (shear == 0)
     for order, flips in product(permutations(range(3)), product([0, 1], repeat=3)):
         own, own_grid = reordered(voxels, grid, order, flips)
-        upright = Upright.of(own_grid)
-        assert np.array_equal(upright.turn(own), voxels.T)
-        assert np.array_equal(upright.grid.affine, first.grid.affine)
-        assert np.array_equal(upright.turn_back(upright.turn(own)), own)
+        orientation = Orientation.of(own_grid)
+        assert np.array_equal(orientation.turn(own), voxels.T)
+        assert np.array_equal(orientation.grid.affine, first.grid.affine)
+        assert np.array_equal(orientation.turn_back(orientation.turn(own)), own)
         world = own_grid.to_mm(np.argwhere(own == 77)[0])
-        there = upright.grid.to_mm(np.argwhere(voxels.T == 77)[0])
-        assert transform_points(upright.from_world, world) == pytest.approx(there, abs=1e-3)
+        there = orientation.grid.to_mm(np.argwhere(voxels.T == 77)[0])
+        assert transform_points(orientation.from_world, world) == pytest.approx(there, abs=1e-3)
 
 
 def test_coarsening_keeps_thick_slices_and_the_centre():

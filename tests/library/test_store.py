@@ -10,9 +10,10 @@ import atlasweave
 from atlasweave import InputError
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan
-from atlasweave.library.arrays import fingerprint, load_arrays, save_arrays
+from atlasweave.library.arrays import load_arrays, save_arrays
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.store import open_library, reading, store_atlas
+from atlasweave.runtime.hashes import fingerprint
 
 
 @pytest.fixture

@@ -26,10 +26,10 @@ class Pairs:
     weights: np.ndarray
 
     @classmethod
-    def pooled(cls, parts: Sequence["Pairs"]) -> "Pairs":
+    def pooled(cls, parts: Sequence[Pairs]) -> Pairs:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def moved(self, affine: np.ndarray) -> "Pairs":
+    def moved(self, affine: np.ndarray) -> Pairs:
         """The same pairs, with the points in another frame."""
         return Pairs(transform_points(affine, self.points_mm), self.matches_mm, self.weights)
 
@@ -43,7 +43,7 @@ def fit_affine(
     *,
     model: Model = "affine",
     prior: np.ndarray | None = None,
-    stiffness_mm: ArrayLike = 0.0,
+    regularisation_mm: ArrayLike = 0.0,
 ) -> np.ndarray:
     """The 4x4 transform that takes points to their matches, by weighted least squares.
 
@@ -52,7 +52,7 @@ def fit_affine(
     points leave open, as when they lie in a plane. An affine's stiffness may be given per entry.
     """
     prior = np.eye(4) if prior is None else prior
-    return _solve(_moments(pairs, prior, np.inf), model, prior, stiffness_mm)
+    return _solve(_moments(pairs, prior, np.inf), model, prior, regularisation_mm)
 
 
 def fit_robustly(
@@ -61,7 +61,7 @@ def fit_robustly(
     radii_mm: Iterable[float],
     *,
     model: Model = "affine",
-    stiffness_mm: ArrayLike = 0.0,
+    regularisation_mm: ArrayLike = 0.0,
 ) -> np.ndarray:
     """Refit once for each radius, to the pairs that the last fit brought within it.
 
@@ -71,7 +71,7 @@ def fit_robustly(
     for radius_mm in radii_mm:
         moments = _moments(pairs, affine, radius_mm)
         if moments[6, 6] > 0:
-            affine = _solve(moments, model, start, stiffness_mm)
+            affine = _solve(moments, model, start, regularisation_mm)
     return affine
 
 
@@ -91,7 +91,9 @@ def likeliest_shifts(
     while len(found) < count and (density.any() or not found):
         peak = np.array(np.unravel_index(density.argmax(), shape))
         found.append(affine_of(linear, low + (peak - 0.5) * step))
-        density[tuple(map(slice, np.maximum(peak - _PEAK_BINS, 0), peak + _PEAK_BINS + 1))] = 0
+        density[
+            tuple(map(slice, np.maximum(peak - _PEAK_BINS, 0), peak + _PEAK_BINS + 1, strict=False))
+        ] = 0
     return found
 
 
@@ -112,12 +114,12 @@ def plausibility(rotation: np.ndarray) -> float:
 
 
 def _solve(
-    moments: np.ndarray, model: Model, prior: np.ndarray, stiffness_mm: ArrayLike
+    moments: np.ndarray, model: Model, prior: np.ndarray, regularisation_mm: ArrayLike
 ) -> np.ndarray:
     means = moments[6, :6] / moments[6, 6]
     covariance = moments[:6, :6] / moments[6, 6] - means[:, None] * means
     spread = covariance[:3, :3]
-    pull = np.square(stiffness_mm) + np.full((3, 3), 1e-9 * spread.trace() + 1e-6)
+    pull = np.square(regularisation_mm) + np.full((3, 3), 1e-9 * spread.trace() + 1e-6)
     cross = covariance[3:, :3] + pull * prior[:3, :3]
     if model == "affine":
         linear = np.linalg.solve(spread + pull[:, None] * np.eye(3), cross[..., None])[..., 0]

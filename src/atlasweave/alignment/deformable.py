@@ -31,7 +31,7 @@ class Level:
     """The side of a cell, in voxels."""
     reach: int
     """The longest shift that is tried along each axis, in voxels."""
-    stiffness: float = 0.4
+    regularisation: float = 0.4
     """The cost of a one-voxel difference between neighbouring cells' shifts, in grey levels."""
     smoothing: float = 0.4
     """The sigma by which the chosen shifts are smoothed, in cells."""
@@ -41,7 +41,7 @@ LEVELS = (
     Level(2.4, cell=4, reach=4, smoothing=0.5),
     Level(1.4, cell=4, reach=3, smoothing=0.5),
     Level(0.85, cell=4, reach=2),
-    Level(0.7, cell=2, reach=1, stiffness=1, smoothing=0.8),
+    Level(0.7, cell=2, reach=1, regularisation=1, smoothing=0.8),
 )
 
 
@@ -86,7 +86,7 @@ class _Stage:
         self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
         self._comparer = CellComparer(self_similarity(rescale_scan(target, padded)), cell, reach)
         cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
-        self._penalties = level.stiffness * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
+        self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
     def refine(self, source: Scan, warp: Warp, focus: LabelMap) -> Warp:

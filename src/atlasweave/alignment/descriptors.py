@@ -33,7 +33,7 @@ def self_similarity(scan: Scan) -> np.ndarray:
     return words.view(np.uint8)
 
 
-def unlikeness(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def dissimilarity(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """The mean difference between two descriptor volumes at each voxel, as float32."""
     return _differences(first, second).reshape(first.shape[:3])
 

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 
 from atlasweave.alignment.affine import plausibility
-from atlasweave.alignment.moments import stack_stiffness
+from atlasweave.alignment.moments import stack_regularisation
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
 from atlasweave.image.volumes import LabelMap, Scan
 
 _VOXELS_ACROSS = (14, 20, 32)
 _STEPS_PER_LEVEL = 12
-_STIFFNESS = 0.5
+_REGULARISATION = 0.5
 
 
 def register_affine(fixed: Scan, moving: Scan, poses: Sequence[np.ndarray] = ()) -> np.ndarray:
@@ -87,7 +87,7 @@ def _descend(fixed: Scan, moving: Scan, affine: np.ndarray, prior: np.ndarray) -
     centred = affine_of(np.eye(3), -grid.centre_mm)
     points = transform_points(centred @ grid.affine, np.indices(grid.shape).reshape(3, -1).T)
     points = np.column_stack([points, np.ones(len(points))])
-    pull = np.pad(stack_stiffness(grid, _STIFFNESS) ** 2, ((0, 0), (0, 1))).ravel()
+    pull = np.pad(stack_regularisation(grid, _REGULARISATION) ** 2, ((0, 0), (0, 1))).ravel()
     moving = Scan(moving.voxels.astype(np.float32), moving.grid)
     for _ in range(_STEPS_PER_LEVEL):
         seen = covered(moving.grid, grid, Warp(affine))

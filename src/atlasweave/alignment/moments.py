@@ -25,7 +25,7 @@ class Moments:
     covariances_mm2: np.ndarray
 
     @classmethod
-    def of(cls, labels: LabelMap, structure_count: int) -> "Moments":
+    def of(cls, labels: LabelMap, structure_count: int) -> Moments:
         volumes, centres = np.zeros(structure_count), np.zeros((structure_count, 3))
         covariances = np.tile(np.eye(3), (structure_count, 1, 1))
         for index, box in label_boxes(labels.voxels).items():
@@ -38,7 +38,7 @@ class Moments:
         return cls(volumes, centres, covariances)
 
     @classmethod
-    def mean(cls, group: Sequence["Moments"]) -> "Moments":
+    def mean(cls, group: Sequence[Moments]) -> Moments:
         """Each structure's average over the members that have it."""
         volumes, centres, covariances = (
             np.array(field) for field in zip(*(vars(own).values() for own in group), strict=True)
@@ -48,7 +48,7 @@ class Moments:
         fields = volumes, centres, covariances
         return cls(*(np.einsum("as,as...->s...", shares, field) for field in fields))
 
-    def moved(self, affine: np.ndarray) -> "Moments":
+    def moved(self, affine: np.ndarray) -> Moments:
         linear = affine[:3, :3]
         return Moments(
             self.volumes_ml * abs(np.linalg.det(linear)),
@@ -62,7 +62,7 @@ def fit_moments(
     target: Moments,
     *,
     start: np.ndarray | None = None,
-    stiffness: ArrayLike = 0.3,
+    regularisation: ArrayLike = 0.3,
 ) -> np.ndarray:
     """The affine that takes the source's structures onto the target's, in mm.
 
@@ -83,32 +83,32 @@ def fit_moments(
     points = (centres.points_mm[:, None] + _STAR @ own.mT).reshape(-1, 3)
     weights = weights.repeat(len(_STAR))
     size_mm = np.sqrt(np.cov(points.T, aweights=weights, ddof=0).trace() / 3)
-    stiffness_mm = size_mm * np.broadcast_to(stiffness, (3, 3))
+    regularisation_mm = size_mm * np.broadcast_to(regularisation, (3, 3))
     if start is None:
-        start = fit_affine(centres, model="rigid", stiffness_mm=np.diag(stiffness_mm) / 2)
+        start = fit_affine(centres, model="rigid", regularisation_mm=np.diag(regularisation_mm) / 2)
     affine = start
     for _ in range(_ROUNDS):
         left, _, right = np.linalg.svd(other.mT @ affine[:3, :3] @ own)
         matches = centres.matches_mm[:, None] + _STAR @ (other @ left @ right).mT
         pairs = Pairs(points, matches.reshape(-1, 3), weights)
-        affine = fit_affine(pairs, prior=start, stiffness_mm=stiffness_mm)
+        affine = fit_affine(pairs, prior=start, regularisation_mm=regularisation_mm)
     return affine
 
 
-def stack_stiffness(grid: Grid, stiffness: float) -> np.ndarray:
+def stack_regularisation(grid: Grid, regularisation: float) -> np.ndarray:
     """A stiffness per entry of an affine, which keeps a thin stack from tilting or collapsing."""
     thinness = np.clip(np.median(grid.extent_mm) / grid.extent_mm / 1.5, 1, 3) ** 2
-    return stiffness * np.maximum.outer(thinness, thinness)
+    return regularisation * np.maximum.outer(thinness, thinness)
 
 
-def common_frame(group: Sequence[Moments], *, stiffness: ArrayLike = 0.3) -> list[np.ndarray]:
+def common_frame(group: Sequence[Moments], *, regularisation: ArrayLike = 0.3) -> list[np.ndarray]:
     """For each member, the affine from the group's mean anatomy to its own."""
     mean = max(group, key=lambda own: np.count_nonzero(own.volumes_ml))
     for _ in range(2):
-        affines = [fit_moments(mean, own, stiffness=stiffness) for own in group]
+        affines = [fit_moments(mean, own, regularisation=regularisation) for own in group]
         # The frame takes the most typical member's pose, so that others need the least turning.
         linears = np.array(affines)[:, :3, :3]
         typical = affines[np.square(linears - np.median(linears, axis=0)).sum((1, 2)).argmin()]
         moved = zip(group, typical @ np.linalg.inv(affines), strict=True)
         mean = Moments.mean([own.moved(affine) for own, affine in moved])
-    return [fit_moments(mean, own, stiffness=stiffness) for own in group]
+    return [fit_moments(mean, own, regularisation=regularisation) for own in group]

@@ -6,9 +6,9 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from atlasweave.pipeline.execution import Scheduler, running
 from atlasweave.runtime.bars import progress_display
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.execution import Scheduler, running
 from atlasweave.runtime.progress import Listener, listening
 
 PathLike = str | os.PathLike[str]

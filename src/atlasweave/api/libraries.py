@@ -18,17 +18,17 @@ from atlasweave.formats.files import name_of
 from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.image.volumes import Structure
 from atlasweave.library.store import reading
-from atlasweave.pipeline.build import (
+from atlasweave.library.summary import LibraryInfo, summarise
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.execution import Scheduler
+from atlasweave.runtime.threads import thread_map
+from atlasweave.workflows.build import (
     add_atlas,
     build_library,
     checked_dataset,
     checked_pairs,
     remove_atlas,
 )
-from atlasweave.pipeline.execution import Scheduler
-from atlasweave.pipeline.summary import LibraryInfo, summarise
-from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.threads import thread_map
 
 
 def check(

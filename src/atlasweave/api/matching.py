@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from atlasweave.api.common import PathLike, Progress, as_source, checked_seed, working
 from atlasweave.formats.scans import ReadOptions, Source
-from atlasweave.pipeline import match as matching
-from atlasweave.pipeline.methods import DEFAULT_PRESET, choose_options
+from atlasweave.matching.match import PRESETS, Match
+from atlasweave.methods.registry import DEFAULT_PRESET, choose_options
+from atlasweave.workflows.match import match as match_files
 
 
 def match(
@@ -24,7 +25,7 @@ def match(
     seed: int = 0,
     threads: int | None = None,
     progress: Progress = False,
-) -> matching.Match:
+) -> Match:
     """Match two unlabelled scans. The result maps target points to source points, as ITK does.
 
     Parameters
@@ -36,9 +37,9 @@ def match(
     preset, options
         Named settings, and changes to single fields of those.
     """
-    chosen = choose_options("match", matching.PRESETS, preset, options or {})
+    chosen = choose_options("match", PRESETS, preset, options or {})
     with working(threads, None, progress):
-        return matching.match(
+        return match_files(
             as_source(source),
             as_source(target),
             as_source(output),

@@ -9,8 +9,8 @@ import numpy as np
 from atlasweave.api.common import as_path, as_source, checked_name, is_path
 from atlasweave.formats.files import Refusal, entries, folded, name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
-from atlasweave.pipeline.segment import Request
 from atlasweave.runtime.errors import InputError
+from atlasweave.workflows.segment import Request
 
 Scans = Source | Iterable[Source] | Mapping[str, Source]
 

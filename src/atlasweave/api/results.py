@@ -6,10 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+lazy import nibabel
 
 from atlasweave.image.volumes import LabelMap
-from atlasweave.pipeline.records import ScanRecord
+from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.errors import InputError
+lazy from atlasweave.formats.itk import itk_image
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +49,10 @@ class Segmentation:
         return self._probability(label)
 
     def to_nibabel(self) -> Any:
-        import nibabel
-
         labels = self._labels()
         return nibabel.Nifti1Image(labels.voxels, labels.grid.affine)
 
     def to_simpleitk(self) -> Any:
-        from atlasweave.formats.itk import itk_image
-
         labels = self._labels()
         return itk_image(labels.voxels, labels.grid)
 

@@ -15,18 +15,20 @@ from atlasweave.formats.scans import ReadOptions, Source, open_volume, read_scan
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.library import Library
 from atlasweave.library.store import reading
-from atlasweave.pipeline.cohort import failed, over_scans, segment_cohort
-from atlasweave.pipeline.delivery import EXTRA_FORMATS, Delivery, Outcome, probability_name
-from atlasweave.pipeline.execution import Scheduler
-from atlasweave.pipeline.methods import (
+from atlasweave.methods.registry import (
     DEFAULT_METHOD,
     DEFAULT_PRESET,
     PATCH_METHOD_NAMES,
     Method,
     choose_method,
 )
-from atlasweave.pipeline.segment import Request, label_scan, read_inputs
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.execution import Scheduler
+from atlasweave.workflows.cohort import failed, over_scans, segment_cohort
+from atlasweave.workflows.delivery import EXTRA_FORMATS, Delivery, Outcome, probability_name
+from atlasweave.workflows.segment import Request, label_scan, read_inputs
+lazy from atlasweave.report.overlay import overlay_jpeg
+lazy from atlasweave.report.pages import write_segment_report
 
 _ALWAYS_WRITTEN = ("nifti", "nii.gz")
 
@@ -97,15 +99,12 @@ def segment(
                 label = partial(_in_memory, opened, chosen, read, probabilities)
                 results = _gathered(over_scans(opened, label, requests, failed))
             else:
-                from atlasweave.evaluation.overlay import overlay_jpeg
-                from atlasweave.evaluation.report import write_segment_report
-
                 delivery = Delivery(
                     opened, chosen, folder, overlay_jpeg, read, extras, probabilities, overwrite
                 )
                 outcomes, notes = segment_cohort(delivery, requests, write_segment_report)
                 results = _gathered(
-                    list(map(partial(_on_disk, delivery), requests, outcomes)), notes
+                    list(map(partial(_on_disk, delivery), requests, outcomes, strict=False)), notes
                 )
     if results.failures:
         raise SomeScansFailed(results)

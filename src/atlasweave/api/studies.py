@@ -1,17 +1,17 @@
 """Scores, cross-validation and the demo."""
 
 from collections.abc import Collection, Iterable, Mapping
-from typing import TYPE_CHECKING
 
 from atlasweave.api.common import PathLike, Progress, as_path, as_source, checked_seed, working
 from atlasweave.formats.scans import ReadOptions, Source
-from atlasweave.pipeline.execution import Scheduler
-from atlasweave.pipeline.methods import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
-
-if TYPE_CHECKING:
-    from atlasweave.evaluation.comparison import Comparison
-    from atlasweave.evaluation.crossval import Variant
-    from atlasweave.evaluation.results import Evaluation
+from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
+from atlasweave.runtime.execution import Scheduler
+lazy from atlasweave.evaluation.comparison import Comparison
+lazy from atlasweave.evaluation.results import Evaluation
+lazy from atlasweave.workflows.crossval import Variant
+lazy from atlasweave.workflows.crossval import crossval as compare
+lazy from atlasweave.workflows.demo import run_demo
+lazy from atlasweave.workflows.evaluate import evaluate as score
 
 
 def evaluate(
@@ -27,7 +27,7 @@ def evaluate(
     same_grid: bool = False,
     threads: int | None = None,
     progress: Progress = False,
-) -> "Evaluation":
+) -> Evaluation:
     """Score two label maps, or the label maps of the same name in two folders.
 
     Parameters
@@ -39,8 +39,6 @@ def evaluate(
     names
         A `dataset.json` or an ITK-SNAP label file that names the structures.
     """
-    from atlasweave.evaluation.evaluate import evaluate as score
-
     with working(threads, None, progress):
         return score(
             as_source(predicted),
@@ -57,7 +55,7 @@ def crossval(
     dataset: PathLike,
     output: PathLike | None = None,
     *,
-    methods: "str | Iterable[str | Variant]" = DEFAULT_METHOD,
+    methods: str | Iterable[str | Variant] = DEFAULT_METHOD,
     preset: str = DEFAULT_PRESET,
     options: Mapping[str, object] | None = None,
     folds: int | None = None,
@@ -70,7 +68,7 @@ def crossval(
     threads: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress = False,
-) -> "Comparison":
+) -> Comparison:
     """Compare methods on a data set. Called again with the same `output`, it resumes.
 
     Parameters
@@ -82,8 +80,6 @@ def crossval(
     only
         The cases to test. The rest still serve as atlases.
     """
-    from atlasweave.evaluation.crossval import Variant
-    from atlasweave.evaluation.crossval import crossval as compare
 
     def variant(text: str) -> Variant:
         name, *details = (part.strip() for part in text.split(","))
@@ -111,9 +107,7 @@ def demo(
     threads: int | None = None,
     scheduler: Scheduler = None,
     progress: Progress = False,
-) -> "Evaluation":
+) -> Evaluation:
     """Generate a phantom cohort, build a library, segment, score, and draw `overlay.png`."""
-    from atlasweave.evaluation.demo import run_demo
-
     with working(threads, scheduler, progress):
         return run_demo(as_path(output), overwrite=overwrite)

@@ -9,6 +9,7 @@ from types import FrameType
 
 from atlasweave.cli.printing import error, say_aside
 from atlasweave.runtime.errors import InputError
+lazy from atlasweave.cli.commands import app
 
 _INTERRUPTED = 130
 
@@ -28,8 +29,6 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
-    from atlasweave.cli.commands import app
-
     try:
         app(arguments, prog_name="atlasweave")
     except SystemExit as ending:

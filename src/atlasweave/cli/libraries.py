@@ -1,16 +1,16 @@
 """The commands that check data sets and keep libraries."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import atlasweave
 from atlasweave.cli import options as o
 from atlasweave.cli.printing import counted, error, say, table, warn
-
-if TYPE_CHECKING:
-    from atlasweave.pipeline.summary import LibraryInfo
+lazy from atlasweave.evaluation.table import cell
+lazy from atlasweave.formats.files import listed
+lazy from atlasweave.library.summary import LibraryInfo
 
 
 @o.with_shared_options(ignoring=("seed", "scheduler"))
@@ -71,10 +71,7 @@ def info(library: o.Library, **shared: Any) -> None:
     _describe(atlasweave.info(library, **shared))
 
 
-def _describe(library: "LibraryInfo") -> None:
-    from atlasweave.evaluation.table import cell
-    from atlasweave.formats.files import listed
-
+def _describe(library: LibraryInfo) -> None:
     count, settings = len(library.atlases), library.settings
     say(f"{library.path}: {counted(count, 'atlas', 'atlases')}: {', '.join(library.atlases)}")
     window = settings.hounsfield_window

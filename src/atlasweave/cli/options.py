@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from atlasweave.pipeline.methods import METHOD_NAMES
+from atlasweave.methods.registry import METHOD_NAMES
 
 METHODS_HELP = f"One of: {', '.join(METHOD_NAMES)}."
 

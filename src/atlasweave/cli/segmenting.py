@@ -3,23 +3,22 @@
 from collections import Counter
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import atlasweave
 from atlasweave.cli import options as o
 from atlasweave.cli.printing import counted, error, say, table, warn
-from atlasweave.pipeline.methods import (
+from atlasweave.methods.registry import (
     DEFAULT_METHOD,
     DEFAULT_PRESET,
     METHOD_NAMES,
     parse_changes,
     presets_of,
 )
-
-if TYPE_CHECKING:
-    from atlasweave.api.results import Segmentations
+lazy from atlasweave.api.results import Segmentations
+lazy from atlasweave.matching.match import PRESETS as MATCH_PRESETS
 
 _PER_SCAN = "For several scans, a folder of files named after them."
 
@@ -118,8 +117,6 @@ def methods(
     names: Annotated[list[str] | None, Argument(metavar="M", help="Methods, or match.")] = None,
 ) -> None:
     """List the methods' settings and presets."""
-    from atlasweave.pipeline.match import PRESETS as MATCH_PRESETS
-
     for name in names or (*METHOD_NAMES, "match"):
         known = MATCH_PRESETS if name == "match" else presets_of(name)
         presets = {preset: asdict(options) for preset, options in known.items()}
@@ -130,7 +127,7 @@ def methods(
         table(name, ("Setting", *presets), rows)
 
 
-def _sum_up(results: "Segmentations", output: Path) -> None:
+def _sum_up(results: Segmentations, output: Path) -> None:
     for result in results:
         warn(f"{result.name}: {note}" for note in result.record.notes)
         warn(f"{result.name} is doubtful: {doubt}" for doubt in result.record.doubts)

@@ -1,18 +1,16 @@
 """The commands that score results."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import atlasweave
 from atlasweave.cli import options as o
 from atlasweave.cli.printing import say, table, warn
-from atlasweave.pipeline.methods import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
-
-if TYPE_CHECKING:
-    from atlasweave.evaluation.comparison import Comparison
-    from atlasweave.evaluation.results import Evaluation
+from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
+lazy from atlasweave.evaluation.comparison import Comparison
+lazy from atlasweave.evaluation.results import Evaluation
 
 
 @o.with_shared_options(reading=False, ignoring=("seed",))
@@ -90,7 +88,7 @@ def crossval(
     _show(comparison, output, "crossval.html")
 
 
-def _show(scores: "Evaluation | Comparison", output: Path | None, main_file: str) -> None:
+def _show(scores: Evaluation | Comparison, output: Path | None, main_file: str) -> None:
     for own in scores.tables():
         table(own.title, own.header, own.rows)
     warn(scores.notes)

@@ -31,7 +31,7 @@ class BoxMeans:
         boxes_mm: ArrayLike,
         spacing_mm: ArrayLike = 1.0,
         reach_mm: float = 0.0,
-    ) -> "BoxMeans":
+    ) -> BoxMeans:
         """Prepare an image for boxes with the given sides, at offsets of up to `reach_mm`."""
         if voxels.ndim != 3 or voxels.dtype != np.uint8:
             raise InputError("A forest needs a 3D array of bytes. Window the intensities first.")

@@ -74,7 +74,7 @@ class Forest:
     """Each entry's posterior probability or, for regression, its mean position in mm."""
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> "Forest":
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Forest:
         return cls(*(arrays[field.name] for field in fields(cls)))
 
     def leaves(

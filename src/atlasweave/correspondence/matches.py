@@ -19,7 +19,7 @@ class Matches:
         drawn = np.bincount(self.sources.ravel(), self.shares.ravel())
         return self.shares / np.sqrt(np.maximum(drawn, 0.25))[self.sources] / 2
 
-    def mutual(self, back: "Matches", targets: np.ndarray) -> np.ndarray:
+    def mutual(self, back: Matches, targets: np.ndarray) -> np.ndarray:
         """Which matches are also found the other way round. `targets` names this one's rows."""
         found = back.sources[self.sources] == targets[:, None, None]
         return (found & (back.shares[self.sources] > 0)).any(axis=2) & (self.shares > 0)

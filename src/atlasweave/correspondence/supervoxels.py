@@ -86,7 +86,7 @@ class Supervoxels:
     @classmethod
     def of(
         cls, scan: Scan, size_mm: float, *, compactness: float = 0.2, iterations: int = 5
-    ) -> "Supervoxels":
+    ) -> Supervoxels:
         indices = slic(
             scan.voxels,
             size_mm=size_mm,

@@ -1,1 +1,1 @@
-"""Scores, cross-validation and reports."""
+"""Scores, folds and paired tests."""

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 import numpy as np
+lazy from scipy.stats import wilcoxon
 
 from atlasweave.evaluation.results import Evaluation
 from atlasweave.evaluation.table import Table, cell
@@ -87,8 +88,6 @@ def holm(p_values: Sequence[float]) -> list[float]:
 
 
 def _signed_rank_p(differences: Sequence[float]) -> float:
-    from scipy.stats import wilcoxon
-
     # Rounding restores the ties that subtraction blurs. The test drops zeros in any case.
     changed = [rounded for each in differences if (rounded := round(each, 12))]
     return float(wilcoxon(changed).pvalue) if len(changed) > 1 else 1.0

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+lazy import nibabel
 
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan, Structure
@@ -70,8 +71,6 @@ def phantom_cohort(
 
 def write_dataset(folder: Path, atlases: Sequence[Phantom], tests: Sequence[Phantom] = ()) -> None:
     """Write a new Decathlon folder. Scans are named phantom00, phantom01 and so on."""
-    import nibabel
-
     with published(folder) as draft:
         for number, (scan, labels) in enumerate([*atlases, *tests]):
             part = "Tr" if number < len(atlases) else "Ts"

@@ -41,7 +41,7 @@ class Spread:
     best: float
 
     @classmethod
-    def of(cls, dice: Sequence[float]) -> "Spread":
+    def of(cls, dice: Sequence[float]) -> Spread:
         sd = stdev(dice) if len(dice) > 1 else None
         return cls(fmean(dice), median(dice), sd, min(dice), max(dice))
 
@@ -64,7 +64,7 @@ class Summary:
     true_ml: float
 
     @classmethod
-    def of(cls, structure: Structure, scores: Sequence[Score]) -> "Summary":
+    def of(cls, structure: Structure, scores: Sequence[Score]) -> Summary:
         return cls(
             structure.id,
             structure.name,

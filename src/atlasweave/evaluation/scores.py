@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.ndimage import find_objects
+lazy from scipy.spatial import KDTree
 
 from atlasweave.image.grid import Box, Grid, bounding_box, hull
 from atlasweave.image.volumes import LabelMap
@@ -41,8 +43,6 @@ def score_labels(predicted: LabelMap, truth: LabelMap) -> tuple[Score, ...]:
 
 
 def _boxes(voxels: np.ndarray) -> dict[int, Box]:
-    from scipy.ndimage import find_objects
-
     if voxels.min() >= 0 and voxels.max() <= _LARGEST_DIRECT_ID:
         return {label: box for label, box in enumerate(find_objects(voxels), 1) if box}
     ids = np.unique(voxels[voxels != 0]).tolist()
@@ -79,7 +79,6 @@ def _surface(mask: np.ndarray) -> np.ndarray:
 
 def _distances_mm(start: np.ndarray, goal: np.ndarray, grid: Grid) -> np.ndarray:
     """From each voxel of `start` to the nearest of `goal`, in no order. Exact under shear too."""
-    from scipy.spatial import KDTree
 
     def points_mm(mask: np.ndarray) -> np.ndarray:
         return grid.to_mm(np.transpose(np.unravel_index(np.flatnonzero(mask), mask.shape)))

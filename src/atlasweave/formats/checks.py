@@ -14,7 +14,7 @@ from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import MAX_IDS, label_ids, read_labels
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, read_scan
 from atlasweave.formats.structures import ignore_id, structures_for
-from atlasweave.image.upright import Upright
+from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.progress import tracked_map
 
@@ -41,9 +41,9 @@ class _Findings:
 
 def fingerprint(scan: Scan) -> str:
     """Equal for the same voxel values, whatever the name, format, axis order or origin."""
-    upright = Upright.of(scan.grid).turn(scan.voxels)
-    digest = hashlib.sha256(repr(upright.shape).encode())
-    for plane in upright:
+    orientation = Orientation.of(scan.grid).turn(scan.voxels)
+    digest = hashlib.sha256(repr(orientation.shape).encode())
+    for plane in orientation:
         digest.update(np.add(plane, 0, dtype=np.float32, order="C").data)  # -0 becomes 0
     return digest.hexdigest()
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+lazy from contourpy import contour_generator
 
 _ON_LINE = 2e-3
 
@@ -13,8 +14,6 @@ def outline(mask: np.ndarray) -> list[np.ndarray]:
     They run just inside the pixels' edges, so that a reader which rounds them to pixel centres
     and one which tests the centres against them get the same mask.
     """
-    from contourpy import contour_generator
-
     spans = [np.flatnonzero(mask.any(axis=axis)) for axis in (1, 0)]
     part = mask[spans[0][0] : spans[0][-1] + 1, spans[1][0] : spans[1][-1] + 1]
     contours = []

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
+lazy import SimpleITK as sitk
 
 from atlasweave.formats.files import Refusal, entries, is_dicom, reading
 from atlasweave.formats.stored import LPS_TO_RAS
@@ -123,6 +124,4 @@ def _decompressed(path: Path, header: Dataset) -> np.ndarray | None:
     syntax = header.file_meta.TransferSyntaxUID
     if not syntax.is_compressed or syntax == uid.RLELossless or "PixelData" not in header:
         return None
-    import SimpleITK as sitk
-
     return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))

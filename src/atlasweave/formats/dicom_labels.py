@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset
+lazy from scipy.ndimage import affine_transform
 
 from atlasweave.formats.contours import fill
 from atlasweave.formats.dicom_files import (
@@ -90,8 +91,6 @@ def _contour_points(contour: Dataset) -> np.ndarray:
 
 
 def _painted(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[Segment]:
-    from scipy.ndimage import affine_transform
-
     kind = header.SegmentationType
     opened: Callable[[], tuple[Dataset, list[Frame]]] = cache(
         lambda: (read_header(path, with_pixels=True), list(frames_of(path, header)))

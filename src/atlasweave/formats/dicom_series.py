@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 from pydicom import Dataset
+lazy from scipy.ndimage import affine_transform
 
 from atlasweave.formats.dicom_files import (
     KIND,
@@ -155,8 +156,6 @@ def _moment(header: Dataset) -> list[float]:
 
 def _resampled(slices: Iterator[np.ndarray], series: Series) -> Iterator[np.ndarray]:
     """Shift each slice into place, and blend the two on both sides of each plane of the grid."""
-    from scipy.ndimage import affine_transform
-
     shape, corners = series.grid.shape, series.corners
     shifted = (
         affine_transform(plane, np.eye(2), -corner[:2], shape[:2], np.float64, order=1, cval=np.nan)

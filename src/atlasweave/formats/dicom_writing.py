@@ -14,6 +14,8 @@ from typing import Any, Literal
 import numpy as np
 from pydicom import Dataset, uid
 from pydicom.dataset import FileMetaDataset
+lazy import highdicom
+lazy from pydicom.sr.coding import Code
 
 from atlasweave.formats.contours import outline
 from atlasweave.formats.dicom_files import Frame, read_header
@@ -60,9 +62,6 @@ def write_dicom_seg(
 ) -> None:
     """Write a binary segmentation. DICOM numbers its segments from 1, here in order of id."""
     series = require_dicom(like, "seg")
-    import highdicom
-    from pydicom.sr.coding import Code
-
     structures = structures_in(labels.voxels, structures) or (Structure(1, "label_1"),)
     headers = _source_headers(series)
     counts = [int(header.get("NumberOfFrames") or 1) for header in headers.values()]

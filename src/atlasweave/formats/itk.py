@@ -100,7 +100,7 @@ def write_nrrd(path: Path, voxels: np.ndarray, grid: Grid, tags: Mapping[str, st
     try:
         sitk.WriteImage(image, str(path), True, 1, imageIO="NrrdImageIO")
         whole = len(gzip.decompress(path.read_bytes().partition(b"\n\n")[2])) == voxels.nbytes
-    except (RuntimeError, EOFError, gzip.BadGzipFile):
+    except RuntimeError, EOFError, gzip.BadGzipFile:
         whole = False
     if not whole:
         raise OSError(errno.EIO, "Could not write the whole file; the disk may be full", str(path))

@@ -15,6 +15,7 @@ from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, slabs_of
 from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
+lazy from atlasweave.formats.dicom_labels import dicom_segments
 
 MAX_IDS = 4096
 MAX_ID = 2**32 - 1
@@ -84,8 +85,6 @@ def _open(
     if path and path.is_dir() and (masks := volume_files(path)):
         return str(path), _mask_files(masks, options, on)
     if path and (path.is_dir() or is_dicom(path)):
-        from atlasweave.formats.dicom_labels import dicom_segments
-
         files = entries(path) if path.is_dir() else [path]
         return str(path), dicom_segments(path, list(filter(is_dicom, files)), on, options.same_grid)
     stored = open_volume(source, options)

@@ -8,6 +8,7 @@ from atlasweave.formats.files import Refusal
 from atlasweave.formats.stored import shape_text
 from atlasweave.image.grid import Grid, overlap, transform_points
 from atlasweave.image.volumes import LabelMap
+lazy from atlasweave.image.resample import warp_labels
 
 TOLERANCE_VOXELS = 0.1
 """How far apart, at the corners, two grids may lie and still be the same."""
@@ -39,8 +40,6 @@ def place_labels(
             lost = np.count_nonzero(labels.voxels) - np.count_nonzero(placed)
             notes = (f"{lost:,} labelled voxels lie outside {names[1]}",) * bool(lost)
     elif trusted or (same_place and not same_shape):
-        from atlasweave.image.resample import warp_labels
-
         placed = warp_labels(labels, grid, outside=0).voxels
         notes = (f"the labels lie on another grid, and were resampled onto that of {names[1]}",)
     elif same_shape:
@@ -94,7 +93,7 @@ def _copied(voxels: np.ndarray, steps: np.ndarray, grid: Grid) -> np.ndarray:
     starts = steps[:3, 3] - backwards * (np.array(turned.shape) - 1)
     if turned.shape == grid.shape and not starts.any():
         return turned
-    box = tuple(map(slice, starts, starts + turned.shape))
+    box = tuple(map(slice, starts, starts + turned.shape, strict=False))
     own, shared = overlap(box, grid.whole)
     placed = np.zeros(grid.shape, voxels.dtype, order="F")
     placed[shared] = turned[own]

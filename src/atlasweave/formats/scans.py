@@ -26,6 +26,10 @@ from atlasweave.formats.files import (
 )
 from atlasweave.formats.stored import Stored, open_array, shape_text
 from atlasweave.image.volumes import Scan
+lazy from atlasweave.formats.dicom_files import holds_images
+lazy from atlasweave.formats.dicom_series import open_series
+lazy from atlasweave.formats.itk import open_itk_file, open_itk_image
+lazy from atlasweave.formats.nifti import open_nibabel
 
 Source = Any
 """A path, a DICOM series folder, a nibabel or SimpleITK image, or (array, RAS mm affine)."""
@@ -74,22 +78,16 @@ def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
     if hasattr(source, "dataobj") or (
         path and path.is_file() and ending_of(path) in NIBABEL_ENDINGS
     ):
-        from atlasweave.formats.nifti import open_nibabel
-
         return open_nibabel(path or source)
     if hasattr(source, "GetDirection") or (
         path and path.is_file() and ending_of(path) in VOLUME_ENDINGS
     ):
-        from atlasweave.formats.itk import open_itk_file, open_itk_image
-
         return open_itk_file(path) if path else open_itk_image(source)
     if path is None:
         fix = "Pass a path, a nibabel or SimpleITK image, or (array, affine)"
         raise Refusal(f"the {type(source).__name__}", "has no geometry", fix)
     if not (path.is_dir() or is_dicom(path)):
         raise Refusal(path, "not an image in a known format", _FORMATS)
-    from atlasweave.formats.dicom_series import open_series
-
     return open_series(path, options.series, options.channel)
 
 
@@ -152,11 +150,8 @@ def series_below(top: Path) -> Iterator[ScanSource]:
         seen.add(folder.resolve())
         contents = entries(folder)
         pending += [path for path in reversed(contents) if path.is_dir()]
-        if any(map(is_dicom, contents)):
-            from atlasweave.formats.dicom_files import holds_images
-
-            if holds_images(folder):
-                yield ScanSource("_".join(folder.relative_to(top).parts) or name_of(top), folder)
+        if any(map(is_dicom, contents)) and holds_images(folder):
+            yield ScanSource("_".join(folder.relative_to(top).parts) or name_of(top), folder)
 
 
 def named_apart(scans: list[ScanSource]) -> list[ScanSource]:

@@ -12,6 +12,8 @@ from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.structures import slicer_tags
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.atomic import published
+lazy from atlasweave.formats.itk import write_nrrd
+lazy from atlasweave.formats.nifti import write_nifti
 
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
 
@@ -52,10 +54,6 @@ def _write(
         raise ValueError(f"voxels of shape {voxels.shape} are not on a grid of shape {grid.shape}")
     with published(path) as draft:
         if ending.endswith(".nrrd"):
-            from atlasweave.formats.itk import write_nrrd
-
             write_nrrd(draft, voxels, grid, tags)
         else:
-            from atlasweave.formats.nifti import write_nifti
-
             write_nifti(draft, voxels, grid, like.header, intent=intent)

@@ -48,7 +48,7 @@ class Examples:
     samples: Samples
     labels: np.ndarray
 
-    def thinned(self, step: int) -> "Examples":
+    def thinned(self, step: int) -> Examples:
         own = self.samples
         fewer = replace(own, patches=own.patches[::step].copy(), context=own.context[::step].copy())
         return Examples(fewer, self.labels[::step].copy())
@@ -62,7 +62,7 @@ class Questions:
     rows: Mapping[int, np.ndarray]
 
     @classmethod
-    def of(cls, estimate: SoftLabels, *, radii: np.ndarray) -> "Questions":
+    def of(cls, estimate: SoftLabels, *, radii: np.ndarray) -> Questions:
         """A label competes within `radii` voxels of where it has any probability.
 
         For hard labels, that asks about each structure's dilation less its erosion.
@@ -80,7 +80,7 @@ class Questions:
         rows = {label: numbers[box][claim & asked[box]] for label, (box, claim) in claims.items()}
         return cls(np.argwhere(asked), rows)
 
-    def thinned(self, most: int) -> "Questions":
+    def thinned(self, most: int) -> Questions:
         """A regular sample of at most `most` of them."""
         step = max(-(-len(self.voxels) // most), 1)
         rows = {label: own[own % step == 0] // step for label, own in self.rows.items()}

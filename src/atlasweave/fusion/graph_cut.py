@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 import numpy as np
+lazy from scipy.sparse import csr_array
+lazy from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
@@ -56,7 +58,7 @@ class _Band:
     @classmethod
     def of(
         cls, probabilities: SoftLabels, labels: np.ndarray, scan: Scan, smoothness: float
-    ) -> "_Band":
+    ) -> _Band:
         shape, spacing = labels.shape, scan.grid.spacing_mm
         faces = smoothness * spacing.min() / spacing
         offers = _offers(probabilities, labels, 2 * faces.sum())
@@ -126,9 +128,6 @@ def _offers(
 
 def _source_side(gains: np.ndarray, others: np.ndarray, links: np.ndarray) -> np.ndarray:
     """The smallest set of nodes with the most gain, less the links that leave it."""
-    from scipy.sparse import csr_array
-    from scipy.sparse.csgraph import breadth_first_order, maximum_flow
-
     source, sink = len(gains), len(gains) + 1
     if not np.any(gains > 0):
         return np.empty(0, int)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.fusion.cells import UNFILLED, Cells
+from atlasweave.fusion.inverted_file import UNFILLED, InvertedFile
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks, thread_map
 
@@ -47,9 +47,9 @@ def nearest(
     # More cells take longer to fill and to choose from, and less time to search.
     count = int(np.sqrt(8 * len(vectors) * len(queries) / (len(vectors) + len(queries) + 1)))
     count = min(count, len(vectors) // (2 * k), len(queries) // 4)
-    index: Cells | _Index
+    index: InvertedFile | _Index
     if recall >= 1 or count < 16 or len(queries) < 3 * _TRIAL_QUERIES:
-        index = Cells.single(vectors, weights)
+        index = InvertedFile.single(vectors, weights)
     else:
         index = _Index.of(vectors, weights, count).tuned(queries, k, recall)
     found = Neighbours(np.empty((len(queries), k), np.float32), np.empty((len(queries), k), "i4"))
@@ -65,12 +65,12 @@ def nearest(
 
 @dataclass(frozen=True, eq=False)
 class _Index:
-    cells: Cells
-    centres: Cells
+    cells: InvertedFile
+    centres: InvertedFile
     probes: int = 1
 
     @classmethod
-    def of(cls, vectors: np.ndarray, weights: np.ndarray, count: int) -> "_Index":
+    def of(cls, vectors: np.ndarray, weights: np.ndarray, count: int) -> _Index:
         """Cells by a few rounds of k-means on a sample."""
         size = min(count * _TRAINING_ROWS_PER_CELL, len(vectors))
         sample = vectors[np.random.default_rng(0).choice(len(vectors), size, replace=False)]
@@ -85,10 +85,10 @@ class _Index:
         pieces = -(-sizes // most)
         cut = np.full(pieces.sum(), most)
         cut[pieces.cumsum()[sizes > 0] - 1] = (sizes[sizes > 0] - 1) % most + 1
-        cells = Cells.of(vectors, weights, np.argsort(owners, kind="stable"), cut)
-        return cls(cells, Cells.single(np.repeat(centres, pieces, axis=0), weights))
+        cells = InvertedFile.of(vectors, weights, np.argsort(owners, kind="stable"), cut)
+        return cls(cells, InvertedFile.single(np.repeat(centres, pieces, axis=0), weights))
 
-    def tuned(self, queries: np.ndarray, k: int, recall: float) -> "_Index":
+    def tuned(self, queries: np.ndarray, k: int, recall: float) -> _Index:
         """With the fewest probes whose recall on a sample is a standard error above `recall`."""
         trial = queries[np.random.default_rng(0).choice(len(queries), _TRIAL_QUERIES, False)]
         farthest = self.cells.search(trial, k)[:, -1:] >> 32

@@ -23,7 +23,7 @@ class Stencil:
     """The share of the patch's own mean that is taken away."""
 
     @classmethod
-    def cube(cls, side: int) -> "Stencil":
+    def cube(cls, side: int) -> Stencil:
         return cls(cube_offsets(side // 2))
 
 

@@ -24,7 +24,7 @@ class Votes:
     shares: np.ndarray
 
     @classmethod
-    def empty(cls, count: int) -> "Votes":
+    def empty(cls, count: int) -> Votes:
         shape = (count, KEPT_LABELS)
         return cls(np.zeros(shape, np.uint16), np.zeros(shape, np.float32))
 
@@ -93,7 +93,7 @@ def _with_values(region: Region | None, at: np.ndarray, values: np.ndarray) -> R
     if region:
         starts = np.minimum(starts, [span.start for span in region.box])
         stops = np.maximum(stops, [span.stop for span in region.box])
-    box = tuple(map(slice, starts.tolist(), stops.tolist()))
+    box = tuple(map(slice, starts.tolist(), stops.tolist(), strict=False))
     result = region.within(box) if region else np.zeros(stops - starts, np.float32)
     result[tuple(at - starts[:, None])] = values
     return Region(box, result)

@@ -27,11 +27,11 @@ class Voter:
 
     describe: Describe
     labels: np.ndarray
-    unlikeness: np.ndarray | None = None
+    dissimilarity: np.ndarray | None = None
     """A float32 factor on this atlas's patch distances, by target voxel."""
 
     @classmethod
-    def of(cls, patches: Patches, labels: LabelMap) -> "Voter":
+    def of(cls, patches: Patches, labels: LabelMap) -> Voter:
         return cls(patches.at, labels.voxels)
 
 
@@ -62,8 +62,8 @@ def window_fusion(
         votes = Votes.empty(len(inside))
         factors = np.ones((len(inside), len(voters)), np.float32)
         for place, voter in enumerate(voters):
-            if voter.unlikeness is not None:
-                factors[:, place] = voter.unlikeness[tile][band[tile]]
+            if voter.dissimilarity is not None:
+                factors[:, place] = voter.dissimilarity[tile][band[tile]]
         places = (rows, centres, steps)
         own = target(inside + corner)
         candidates = (vectors, labels, factors)

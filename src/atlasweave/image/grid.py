@@ -67,7 +67,7 @@ class Grid:
     affine: np.ndarray
 
     @classmethod
-    def regular(cls, shape: ArrayLike, spacing_mm: ArrayLike, origin_mm: ArrayLike = 0) -> "Grid":
+    def regular(cls, shape: ArrayLike, spacing_mm: ArrayLike, origin_mm: ArrayLike = 0) -> Grid:
         """A grid whose axes are the frame's own."""
         affine = affine_of(np.eye(3) * np.asarray(spacing_mm), origin_mm)
         return cls(tuple(np.asarray(shape, int).tolist()), affine)
@@ -114,7 +114,7 @@ class Grid:
     def whole(self) -> Box:
         return tuple(slice(0, n) for n in self.shape)
 
-    def matches(self, other: "Grid") -> bool:
+    def matches(self, other: Grid) -> bool:
         return self.shape == other.shape and np.abs(self.affine - other.affine).max() < 1e-9
 
     def to_mm(self, indices: ArrayLike) -> np.ndarray:
@@ -123,7 +123,7 @@ class Grid:
     def to_index(self, points_mm: ArrayLike) -> np.ndarray:
         return transform_points(self.inverse, points_mm)
 
-    def crop(self, box: Box) -> "Grid":
+    def crop(self, box: Box) -> Grid:
         origin = self.to_mm([span.start for span in box])
         shape = tuple(span.stop - span.start for span in box)
         return Grid(shape, affine_of(self.affine[:3, :3], origin))
@@ -143,15 +143,15 @@ class Grid:
         stops = np.minimum(np.ceil(indices.max(axis=0) + 0.5 - 1e-6), self.shape).astype(int)
         if np.any(stops <= starts):
             return None
-        return tuple(map(slice, starts.tolist(), stops.tolist()))
+        return tuple(map(slice, starts.tolist(), stops.tolist(), strict=False))
 
-    def with_spacing(self, spacing_mm: ArrayLike) -> "Grid":
+    def with_spacing(self, spacing_mm: ArrayLike) -> Grid:
         """A regular grid with the same centre, which covers this one."""
         spacing = np.asarray(spacing_mm)
         shape = np.maximum(np.ceil(np.abs(self.affine[:3, :3]) @ self.shape / spacing - 1e-3), 1)
         return Grid.regular(shape, spacing, self.centre_mm - (shape - 1) / 2 * spacing)
 
-    def coarsened(self, spacing_mm: float) -> "Grid":
+    def coarsened(self, spacing_mm: float) -> Grid:
         """`with_spacing`, except that an axis which is coarser, or nearly as coarse, is kept."""
         own = self.spacing_mm
         return self.with_spacing(np.where(own > spacing_mm / 1.3, own, spacing_mm))

@@ -26,7 +26,7 @@ class Region:
         result[there] = self.values[here]
         return result
 
-    def trimmed(self, floor: float = 0) -> "Region | None":
+    def trimmed(self, floor: float = 0) -> Region | None:
         """The smallest region that holds all values above `floor`, if there are any."""
         inner = bounding_box(self.values > floor)
         if inner is None:
@@ -42,7 +42,7 @@ class SoftLabels:
     regions: dict[int, Region]
 
     @classmethod
-    def of(cls, labels: LabelMap) -> "SoftLabels":
+    def of(cls, labels: LabelMap) -> SoftLabels:
         regions = {
             index: Region(box, (labels.voxels[box] == index).astype(np.float32))
             for index, box in label_boxes(labels.voxels).items()
@@ -66,7 +66,7 @@ class SoftLabels:
             np.maximum(best[region.box], region.values, out=best[region.box])
         return LabelMap(voxels, self.grid)
 
-    def blended(self, other: "SoftLabels") -> "SoftLabels":
+    def blended(self, other: SoftLabels) -> SoftLabels:
         """The mean with another map on the same grid. A structure that one lacks is kept whole."""
         regions = other.regions | self.regions
         for index in self.regions.keys() & other.regions.keys():
@@ -75,7 +75,7 @@ class SoftLabels:
                 regions[index] = Region(box, (first + second) / 2)
         return SoftLabels(self.grid, regions)
 
-    def capped(self) -> "SoftLabels":
+    def capped(self) -> SoftLabels:
         """Scaled down wherever the structures' probabilities sum to more than 1."""
         total = np.maximum(self.total(), 1)
         regions = {
@@ -83,7 +83,7 @@ class SoftLabels:
         }
         return SoftLabels(self.grid, regions)
 
-    def dice(self, other: "SoftLabels") -> dict[int, float]:
+    def dice(self, other: SoftLabels) -> dict[int, float]:
         """The overlap of what is likelier than not, for each of the other map's structures."""
         scores = {}
         for index, theirs in other.regions.items():
@@ -93,7 +93,7 @@ class SoftLabels:
             scores[index] = float(2 * shared / sizes) if sizes else 0.0
         return scores
 
-    def resampled(self, grid: Grid) -> "SoftLabels":
+    def resampled(self, grid: Grid) -> SoftLabels:
         """The same probabilities on another grid of the same frame."""
         if grid.matches(self.grid):
             return self
@@ -121,7 +121,7 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
     """The bounding box of each structure index that occurs."""
     bounds = _label_bounds(np.ascontiguousarray(labels, np.uint16))
     return {
-        index: tuple(map(slice, bounds[index, 0].tolist(), bounds[index, 1].tolist()))
+        index: tuple(map(slice, bounds[index, 0].tolist(), bounds[index, 1].tolist(), strict=False))
         for index in np.flatnonzero(bounds[:, 1, 0]).tolist()
     }
 

@@ -1,6 +1,7 @@
-"""Voxels on a grid. The type says how they may be interpolated."""
+"""Voxels on a grid. The type says what they mean, and so how they may be interpolated."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal, Self
 
 import numpy as np
 
@@ -8,32 +9,55 @@ from atlasweave.image.grid import Box, Grid
 
 OUTSIDE = np.iinfo(np.uint16).max
 """The label of a point that a resampled label map does not cover."""
+UNANNOTATED = OUTSIDE - 1
+"""The label of a voxel that is in view, but that nobody labelled."""
+
+type Modality = Literal["CT", "MR"]
 
 
 @dataclass(frozen=True, eq=False)
-class Scan:
-    """Intensities: float32 from a file, with NaN where nothing was measured, or bytes."""
-
+class Volume:
     voxels: np.ndarray
     grid: Grid
 
-    def crop(self, box: Box) -> "Scan":
-        return Scan(self.voxels[box], self.grid.crop(box))
+    def crop(self, box: Box) -> Self:
+        return replace(self, voxels=self.voxels[box], grid=self.grid.crop(box))
 
 
 @dataclass(frozen=True, eq=False)
-class LabelMap:
+class Scan(Volume):
+    """Float32 intensities, with NaN where nothing was measured. `voxels` is the first channel."""
+
+    modality: Modality | None = None
+    """What the file or its data set states, if anything."""
+    further_channels: tuple[np.ndarray, ...] = ()
+
+    @property
+    def channels(self) -> tuple[np.ndarray, ...]:
+        return self.voxels, *self.further_channels
+
+    def crop(self, box: Box) -> Self:
+        further = tuple(channel[box] for channel in self.further_channels)
+        return replace(super().crop(box), further_channels=further)
+
+
+@dataclass(frozen=True, eq=False)
+class ByteImage(Volume):
+    """One channel of a scan, windowed to 0..255."""
+
+
+@dataclass(frozen=True, eq=False)
+class ProbabilityMap(Volume):
+    """Bytes, in which 255 stands for 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class LabelMap(Volume):
     """Integers, with 0 for the background.
 
     At the entrance and the exit they are the user's ids. In between they are uint16 indices:
     index `n` stands for a library's `structures[n - 1]`.
     """
-
-    voxels: np.ndarray
-    grid: Grid
-
-    def crop(self, box: Box) -> "LabelMap":
-        return LabelMap(self.voxels[box], self.grid.crop(box))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """Named arrays as a folder of `.npy` files with checksums."""
 
-import hashlib
 import json
 import zlib
 from collections.abc import Mapping
@@ -10,8 +9,6 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.runtime.threads import chunks
-
 Arrays = Mapping[str, np.ndarray]
 
 UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError)
@@ -19,17 +16,6 @@ UNREADABLE = (OSError, ValueError, KeyError, TypeError, AttributeError, EOFError
 
 _CHECKSUMS = "checksums.json"
 _BLOCK_BYTES = 2**20
-
-
-def fingerprint(*arrays: np.ndarray) -> str:
-    """A name for the arrays' shapes, types and values, however they lie in memory."""
-    digest = hashlib.sha256()
-    for array in map(np.atleast_1d, arrays):
-        digest.update(repr((array.shape, array.dtype.str)).encode())
-        rows = max(16 * _BLOCK_BYTES // max(array[:1].nbytes, 1), 1)
-        for slab in chunks(len(array), rows):
-            digest.update(np.ascontiguousarray(array[slab]).data)
-    return digest.hexdigest()[:20]
 
 
 def save_arrays(folder: Path, arrays: Arrays) -> None:

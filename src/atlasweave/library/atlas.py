@@ -17,12 +17,12 @@ import numpy as np
 from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.labels import label_ids
 from atlasweave.image.grid import Grid
-from atlasweave.image.upright import Upright
+from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.arrays import UNREADABLE, Arrays, StoredArray, save_arrays, verified
-from atlasweave.library.settings import digest
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.hashes import digest
 
 __all__ = ["Arrays", "Atlas"]
 
@@ -52,7 +52,7 @@ class Atlas:
     def write(folder: Path, scan: Scan, labels: LabelMap) -> None:
         """Store a scan, and the user's label ids on the same grid."""
         ids = label_ids(labels.voxels).astype(np.int64).tolist()
-        turn = Upright.of(scan.grid).turn
+        turn = Orientation.of(scan.grid).turn
         indices = to_indices(turn(labels.voxels), ids)
         facts = {"shape": scan.grid.shape, "affine": scan.grid.affine.tolist(), "ids": [0, *ids]}
         with published(folder) as draft:
@@ -73,8 +73,8 @@ class Atlas:
             return grid, tuple(facts["ids"][1:])
 
     @cached_property
-    def upright(self) -> Upright:
-        return Upright.of(self._facts[0])
+    def orientation(self) -> Orientation:
+        return Orientation.of(self._facts[0])
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -89,12 +89,12 @@ class Atlas:
 
     def scan(self) -> Scan:
         """The original intensities, upright. Each call reads them from disk."""
-        return Scan(self._original("voxels"), self.upright.grid)
+        return Scan(self._original("voxels"), self.orientation.grid)
 
     def labels(self) -> LabelMap:
         """Structure indices, upright. Each call reads them from disk."""
         table = np.array([0, *self.indices], np.uint16)
-        return LabelMap(table[self._original("labels")], self.upright.grid)
+        return LabelMap(table[self._original("labels")], self.orientation.grid)
 
     def scan_fingerprint(self) -> bytes:
         """The same for copies of a scan, whatever their labels."""
@@ -146,13 +146,13 @@ class Atlas:
     def _original(self, name: str) -> np.ndarray:
         with self._reading(_ORIGINAL) as path, path.open("rb") as file:
             voxels = np.load(file, allow_pickle=False)[name]
-            return np.ascontiguousarray(voxels).reshape(self.upright.grid.shape)
+            return np.ascontiguousarray(voxels).reshape(self.orientation.grid.shape)
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:
         try:
             yield self.folder / name
-        except (InputError, PermissionError):
+        except InputError, PermissionError:
             raise
         except (*UNREADABLE, BadZipFile, zlib.error) as error:
             raise InputError(

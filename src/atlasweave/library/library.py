@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from atlasweave.image.volumes import Structure
-from atlasweave.library.arrays import Arrays, fingerprint
+from atlasweave.library.arrays import Arrays
 from atlasweave.library.atlas import Atlas
-from atlasweave.library.settings import Settings, digest
+from atlasweave.library.settings import Settings
+from atlasweave.runtime.hashes import digest, fingerprint
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """What `build` derives from the atlases."""
 
-import hashlib
 from dataclasses import dataclass
 
 from atlasweave.image.intensity import Window, own_window, to_bytes
@@ -33,8 +32,3 @@ class Settings:
     def windowed(self, scan: Scan) -> Scan:
         """The scan as bytes. Crop it first, to window a region by its own values."""
         return to_bytes(scan, self.hounsfield_window or own_window(scan.voxels))
-
-
-def digest(*values: object) -> str:
-    """A short name for values whose `repr` says all about them."""
-    return hashlib.sha256(repr(values).encode()).hexdigest()[:12]

@@ -14,12 +14,13 @@ from typing import Any
 
 from atlasweave import __version__
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.library.arrays import UNREADABLE, fingerprint, load_arrays, save_arrays, verified
+from atlasweave.library.arrays import UNREADABLE, load_arrays, save_arrays, verified
 from atlasweave.library.atlas import DERIVED, Atlas
 from atlasweave.library.library import Learned, Library
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.atomic import published, unfinished_in
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.hashes import fingerprint
 from atlasweave.runtime.locks import discard, exclusive, in_use
 
 FORMAT_VERSION = 1

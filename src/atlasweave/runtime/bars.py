@@ -5,6 +5,9 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+lazy from rich import progress
+lazy from rich.console import Console
+
 from atlasweave.runtime.progress import Listener
 
 _SECONDS_BETWEEN_LINES = 15
@@ -16,9 +19,6 @@ def progress_display() -> Iterator[Listener]:
     if not sys.stderr.isatty():
         yield _line_writer()
         return
-
-    from rich import progress
-    from rich.console import Console
 
     bars = progress.Progress(
         progress.TextColumn("{task.description}", markup=False),

@@ -52,7 +52,7 @@ def discard(folder: Path, garbage: Iterable[Path]) -> bool:
         try:
             with FileLock(lease, blocking=False):
                 pass
-        except (OSError, NotImplementedError):
+        except OSError, NotImplementedError:
             return False
         _drop(lease)
     for path in doomed:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 
-from atlasweave.runtime.threads import Item, Result, thread_map
+from atlasweave.runtime.threads import thread_map
 
 Listener = Callable[[str, int, int], None]
 """Receives a task's title, the steps done, and the steps in all."""
@@ -27,7 +27,7 @@ def report(title: str, done: int, total: int) -> None:
         listener(title, done, total)
 
 
-def tracked_map(
+def tracked_map[Item, Result](
     title: str, function: Callable[[Item], Result], items: Iterable[Item]
 ) -> list[Result]:
     """`thread_map` that reports each finished item."""

@@ -5,30 +5,22 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from typing import TypeVar
+
+lazy from threadpoolctl import threadpool_limits
 
 from atlasweave.runtime.errors import InputError
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _threads: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
 def thread_count() -> int:
     """The count in force: by default, the cores that this process may use."""
-    if chosen := _threads.get():
-        return chosen
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return _threads.get() or os.process_cpu_count() or 1
 
 
 @contextmanager
 def use_threads(count: int | None) -> Iterator[None]:
     """Limit the enclosed work to `count` threads; None keeps the count in force."""
-    from threadpoolctl import threadpool_limits
-
     if count is not None and count < 1:
         raise InputError(f"The thread count must be at least 1, not {count}.")
     token = _threads.set(count or thread_count())
@@ -40,7 +32,9 @@ def use_threads(count: int | None) -> Iterator[None]:
         _threads.reset(token)
 
 
-def thread_map(function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def thread_map[Item, Result](
+    function: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     """Apply `function` to each item, in order. Nested calls share the threads that are left."""
     work = list(items)
     workers = min(thread_count(), len(work))

@@ -1,0 +1,25 @@
+"""A scan to label, in canonical orientation."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from atlasweave.image.orientation import Orientation
+from atlasweave.image.volumes import LabelMap, Scan
+
+
+@dataclass(frozen=True, eq=False)
+class Target:
+    """A scan to label, with any help that the user gave. All of it is in the upright frame."""
+
+    scan: Scan
+    orientation: Orientation
+    rough_labels: LabelMap | None = None
+    """Structure indices to start from."""
+    landmarks_mm: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, scan: Scan) -> Target:
+        orientation = Orientation.of(scan.grid)
+        return cls(Scan(orientation.turn(scan.voxels), orientation.grid), orientation)

@@ -1,0 +1,1 @@
+"""Networks that run and learn on a CPU."""

@@ -1,0 +1,1 @@
+"""Finding the atlases' region in a scan."""

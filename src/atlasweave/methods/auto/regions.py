@@ -1,0 +1,137 @@
+"""The labelled region of an atlas, ready to be aligned, and the same region in a scan."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.alignment.moments import Moments
+from atlasweave.fusion.geodesic import euclidean_distance
+from atlasweave.image.grid import Box, Grid, bounding_box, transform_points
+from atlasweave.image.resample import rescale_scan
+from atlasweave.image.soft_labels import SoftLabels, label_boxes
+from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.library.atlas import Arrays, Atlas
+from atlasweave.library.settings import Settings
+
+# As shares of the context's size:
+_MARGIN = 0.16
+_FOCUS_REACH = 0.05
+
+_FOCUS_FLOOR = 0.2
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    """A region as bytes, on the grid that draws boundaries and on the one that fuses atlases."""
+
+    fine: Scan
+    medium: Scan
+
+    @classmethod
+    def of(cls, scan: Scan, box: Box, settings: Settings) -> View:
+        windowed = settings.windowed(scan.crop(box))
+        fine = rescale_scan(windowed, windowed.grid.coarsened(settings.fine_mm))
+        return cls(fine, rescale_scan(fine, fine.grid.coarsened(fusion_mm(settings))))
+
+
+def fusion_mm(settings: Settings) -> float:
+    """A grid between the medium and the fine one would save too little to be worth its blur."""
+    return settings.medium_mm if settings.medium_mm > 1.6 * settings.fine_mm else settings.fine_mm
+
+
+@dataclass(frozen=True, eq=False)
+class AtlasRegion:
+    atlas: Atlas
+    view: View
+    labels: LabelMap
+    focus: LabelMap
+    arrays: Arrays
+
+    @classmethod
+    def of(cls, atlas: Atlas, settings: Settings) -> AtlasRegion:
+        recipe = (
+            settings.hounsfield_window,
+            settings.context_mm,
+            _margin_mm(settings),
+            settings.medium_mm,
+            settings.fine_mm,
+        )
+        arrays = atlas.derived("region", (recipe, 2), lambda: _cut_out(atlas, settings))
+
+        def placed(name: str) -> tuple[np.ndarray, Grid]:
+            return arrays[name], Grid(arrays[name].shape, arrays[f"{name}_affine"])
+
+        view = View(Scan(*placed("fine")), Scan(*placed("medium")))
+        return cls(atlas, view, LabelMap(*placed("labels")), LabelMap(*placed("focus")), arrays)
+
+    @property
+    def boxed_voxels(self) -> int:
+        """The summed sizes of the structures' boxes in `labels`."""
+        return int(np.diff(self.arrays["boxes"].reshape(-1, 3, 2)).prod(axis=1).sum())
+
+    def structure(self, index: int) -> tuple[Box, Moments] | None:
+        """Where one structure lies in `labels`, if it does."""
+        rows = np.flatnonzero(self.arrays["indices"] == index)
+        if not len(rows):
+            return None
+        box = tuple(slice(*span) for span in self.arrays["boxes"][rows[0]].tolist())
+        names = "volumes_ml", "centres_mm", "covariances_mm2"
+        return box, Moments(*(self.arrays[name][[index - 1]] for name in names))
+
+
+@dataclass(frozen=True, eq=False)
+class Placed:
+    """An atlas, and the affine from the target's mm to its own."""
+
+    region: AtlasRegion
+    affine: np.ndarray
+
+
+def expected_box(grid: Grid, placed: Sequence[Placed], settings: Settings) -> Box | None:
+    """Where most atlases expect their labelled region to be, if any of it is in view."""
+    outlines = [
+        transform_points(np.linalg.inv(own.affine), own.region.arrays["outline_mm"])
+        for own in placed
+    ]
+    margin_mm = 0.8 * _margin_mm(settings)
+    low = np.percentile([outline.min(axis=0) for outline in outlines], 20, axis=0) - margin_mm
+    high = np.percentile([outline.max(axis=0) for outline in outlines], 80, axis=0) + margin_mm
+    return grid.box_around([low, high])
+
+
+def _margin_mm(settings: Settings) -> float:
+    return _MARGIN * settings.context_mm + 0.2 * settings.surroundings_mm
+
+
+def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
+    """Weights for the alignment, which fall away from a mask to a floor."""
+    distances = euclidean_distance(mask, spacing_mm=grid.spacing_mm, reach_mm=5 * reach_mm)
+    weights = _FOCUS_FLOOR + (1 - _FOCUS_FLOOR) * np.exp(-distances / reach_mm)
+    return LabelMap((255 * weights).astype(np.uint16), grid)
+
+
+def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
+    scan, original = atlas.scan(), atlas.labels()
+    labelled = bounding_box(original.voxels) or scan.grid.whole
+    box = scan.grid.grow(labelled, _margin_mm(settings))
+    view, soft = View.of(scan, box, settings), SoftLabels.of(original.crop(box))
+    labels = soft.resampled(view.fine.grid).labels()
+    coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
+    covered = soft.resampled(coarse).total() > 0
+    points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
+    focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.context_mm)
+    volumes: dict[str, Scan | LabelMap] = {
+        "fine": view.fine,
+        "medium": view.medium,
+        "labels": labels,
+        "focus": focus,
+    }
+    return {
+        **{name: volume.voxels for name, volume in volumes.items()},
+        **{f"{name}_affine": volume.grid.affine for name, volume in volumes.items()},
+        **vars(Moments.of(labels, max(atlas.indices))),
+        "indices": np.array(list(boxes), int),
+        "boxes": np.array([[(span.start, span.stop) for span in own] for own in boxes.values()]),
+        "outline_mm": coarse.to_mm(points[:: len(points) // 2000 + 1]),
+    }

@@ -1,0 +1,200 @@
+"""The geodesic paper's framework: a Gaussian pyramid, and one step of refinement on it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from atlasweave.fusion.context import nearness
+from atlasweave.fusion.global_search import Examples, Questions, Samples, global_fusion
+from atlasweave.fusion.patches import Patches, Stencil, boundary_band
+from atlasweave.fusion.votes import majority_vote
+from atlasweave.image.filters import dilate, gaussian
+from atlasweave.image.grid import Grid
+from atlasweave.image.offsets import cube_offsets
+from atlasweave.image.resample import warp_labels, warp_scan
+from atlasweave.image.soft_labels import Region, SoftLabels
+from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.library.settings import Settings
+from atlasweave.methods.patches.atlases import Aligned
+from atlasweave.methods.patches.options import CoordinateOptions, PatchOptions
+from atlasweave.runtime.progress import tracked_map
+from atlasweave.runtime.threads import thread_map
+
+_FIRST_RADIUS = 2
+
+Place = Callable[[Grid, np.ndarray], tuple[np.ndarray, np.ndarray, float]]
+"""The spatial context of (n, 3) voxels of a level: as the last three fields of `Samples`."""
+Context = Callable[[Scan, SoftLabels], Place]
+"""A kind of spatial context. It takes a scan at native resolution and its labels on any grid."""
+
+
+def coordinate_context(scan: Scan, _: SoftLabels) -> Place:
+    step_mm = float(scan.grid.extent_mm.max()) / 255
+    corner_mm = scan.grid.corners_mm.min(axis=0)
+
+    def place(grid: Grid, voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+        steps = np.rint((grid.to_mm(voxels) - corner_mm) / step_mm).clip(0, 255)
+        return steps.astype(np.uint8), np.ones(3, bool), step_mm
+
+    return place
+
+
+def distance_context(*, reach_mm: float, erosion_mm: float, gamma: float | None) -> Context:
+    def measure(scan: Scan, soft: SoftLabels) -> Place:
+        labels = soft.resampled(scan.grid).labels()
+        near = nearness(scan, labels, reach_mm=reach_mm, erosion_mm=erosion_mm, gamma=gamma)
+
+        def place(grid: Grid, voxels: np.ndarray) -> tuple[np.ndarray, np.ndarray, float]:
+            context = near.on(grid)
+            return context.distances[tuple(voxels.T)], context.present, reach_mm / 255
+
+        return place
+
+    return measure
+
+
+def measured_from(seeds: SoftLabels, context: Context) -> Context:
+    """The same kind of context, from the same seeds in every scan."""
+    return lambda scan, _: context(scan, seeds)
+
+
+def radii(radius: int, grid: Grid, *, thin: bool = True) -> np.ndarray:
+    """A radius in voxels along each axis, which shrinks as the axis's voxels grow."""
+    spacing = grid.spacing_mm
+    return (
+        np.rint(radius * spacing.min() / spacing + 1e-6).astype(int) if thin else np.full(3, radius)
+    )
+
+
+def stencil_of(grid: Grid, options: PatchOptions) -> Stencil:
+    return Stencil(cube_offsets(radii(options.patch // 2, grid, thin=options.thin)))
+
+
+@dataclass(frozen=True, eq=False)
+class Pyramid:
+    aligned: Aligned
+    grids: list[Grid]
+    """Coarsest first. The last is the native one."""
+    coarse_labels: list[LabelMap]
+    options: CoordinateOptions
+    seed: int
+
+    @classmethod
+    def of(cls, aligned: Aligned, settings: Settings, options: CoordinateOptions) -> Pyramid:
+        native = aligned.target.grid
+        finest_mm = native.spacing_mm.min()
+        coarsest_mm = min(settings.region_mm / 12, 5.7 * settings.fine_mm)
+        levels = options.levels or int(np.clip(1 + np.log2(coarsest_mm / finest_mm), 1, 3))
+        grids = [*(native.coarsened(finest_mm * 2**n) for n in range(levels - 1, 0, -1)), native]
+        coarse = thread_map(partial(_labels_on, grid=grids[0]), aligned.labels)
+        return cls(aligned, grids, coarse, options, settings.seed)
+
+    def vote(self, without: int | None = None) -> SoftLabels:
+        """The aligned atlases' majority vote, at the coarsest level."""
+        return majority_vote([own for n, own in enumerate(self.coarse_labels) if n != without])
+
+    def examples(self, context: Context, grids: Sequence[Grid]) -> list[Sequence[Examples]]:
+        """For each of some levels, every atlas's patches."""
+        count = len(self.aligned.scans)
+        union = np.any(
+            [(own.voxels > 0) & (own.voxels != OUTSIDE) for own in self.coarse_labels], 0
+        )
+        around = dilate(union, _at_least_one(_FIRST_RADIUS + 1, self.grids[0]))
+
+        def of_atlas(n: int) -> list[Examples]:
+            scan, native = self.aligned.scans[n], self.aligned.labels[n]
+            place, random = context(scan, SoftLabels.of(native)), np.random.default_rng(self.seed)
+            found = []
+            for grid in grids:
+                if grid is self.grids[0]:
+                    labels, wanted = self.coarse_labels[n].voxels, around
+                else:
+                    labels = _labels_on(native, grid).voxels
+                    known = np.where(labels == OUTSIDE, 0, labels)
+                    wanted = boundary_band(known, _at_least_one(self._band(grid) + 1, grid))
+                flat = np.flatnonzero(wanted & (labels != OUTSIDE))
+                if (most := self.options.most_patches) and len(flat) * count > most:
+                    flat = flat[random.random(len(flat)) * len(flat) * count < most]
+                voxels = np.column_stack(np.unravel_index(flat, grid.shape))
+                found.append(
+                    Examples(self.samples(scan, place, grid, voxels), labels.ravel()[flat])
+                )
+            return found
+
+        return list(zip(*tracked_map("Describing atlases", of_atlas, range(count)), strict=True))
+
+    def samples(self, scan: Scan, place: Place, grid: Grid, voxels: np.ndarray) -> Samples:
+        stencil = stencil_of(grid, self.options)
+        patches = Patches(_reduced(scan, grid).voxels, [stencil]).at(voxels)
+        return Samples(patches[:, : len(stencil.offsets)], *place(grid, voxels))
+
+    def intersection(self) -> SoftLabels:
+        """Where all atlases agree on a structure; failing that, where the most of them do."""
+        vote = self.vote()
+        regions = {
+            index: Region(
+                own.box, own.values * (own.values >= own.values.max() - 1e-4) / own.values.max()
+            )
+            for index, own in vote.regions.items()
+        }
+        return SoftLabels(vote.grid, regions)
+
+    def boundaries(self, estimate: SoftLabels, grid: Grid) -> tuple[LabelMap, Questions]:
+        """An estimate's labels on a level, and the band around their boundaries.
+
+        A structure that was too small to win a coarser voxel competes again where it came close.
+        """
+        soft = estimate.resampled(grid)
+        labels = soft.labels()
+        claims = {
+            index: Region(own.box, own.values * (own.values > max(own.values.max() / 2, 0.1)))
+            for index, own in soft.regions.items()
+        } | SoftLabels.of(labels).regions
+        reach = _at_least_one(self._band(grid), grid)
+        return labels, Questions.of(SoftLabels(grid, claims), radii=reach)
+
+    def refine(
+        self,
+        doubt: tuple[LabelMap, Questions],
+        place: Place,
+        examples: Sequence[Examples],
+        alpha: float,
+    ) -> SoftLabels:
+        labels, questions = doubt
+        samples = self.samples(self.aligned.target, place, labels.grid, questions.voxels)
+        k, recall, sharpness = self.options.k, self.options.recall, self.options.sharpness
+        votes = global_fusion(
+            questions, samples, examples, alpha=alpha, k=k, recall=recall, sharpness=sharpness
+        )
+        return votes.onto(labels, questions.voxels)
+
+    def _band(self, grid: Grid) -> int:
+        return -(-self.options.band // 2) if grid is self.grids[-1] else self.options.band
+
+
+def disputes(start: SoftLabels) -> tuple[LabelMap, Questions]:
+    """For a first step: each label competes around every voxel that has any share of it."""
+    return start.labels(), Questions.of(start, radii=_at_least_one(_FIRST_RADIUS, start.grid))
+
+
+def _at_least_one(radius: int, grid: Grid) -> np.ndarray:
+    return np.maximum(radii(radius, grid), 1)
+
+
+def _reduced(scan: Scan, grid: Grid) -> Scan:
+    """A level of the Gaussian pyramid."""
+    if grid is scan.grid:
+        return scan
+    sigma = 0.4 * np.sqrt(np.maximum((grid.spacing_mm / scan.grid.spacing_mm) ** 2 - 1, 0))
+    smooth = warp_scan(Scan(gaussian(scan.voxels, sigma), scan.grid), grid).voxels
+    return Scan((smooth + 0.5).astype(np.uint8), grid)
+
+
+def _labels_on(labels: LabelMap, grid: Grid) -> LabelMap:
+    if grid is labels.grid:
+        return labels
+    result = SoftLabels.of(labels).resampled(grid).labels()
+    result.voxels[warp_labels(labels, grid).voxels == OUTSIDE] = OUTSIDE
+    return result

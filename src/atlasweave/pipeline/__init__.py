@@ -1,1 +1,0 @@
-"""Build, segment and match: the methods, and where they run."""

@@ -1,0 +1,165 @@
+"""What the reports of `segment`, `evaluate` and `crossval` say."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from atlasweave.evaluation.comparison import Comparison
+from atlasweave.evaluation.results import SIZE_HEADER, Evaluation, ScanScores, size_cells
+from atlasweave.evaluation.table import Table, cell, volume_cell
+from atlasweave.image.volumes import Structure
+from atlasweave.report.page import MOST_PICTURES, Card, Page, write_page
+from atlasweave.report.plots import BoxPlot, Rows, fraction_plot, volume_plot
+from atlasweave.report.triage import Triaged, triage
+from atlasweave.results.records import ScanRecord
+
+_MOST_SUGGESTED = 5
+
+
+def write_segment_report(
+    path: Path,
+    records: Sequence[ScanRecord],
+    pictures: Mapping[str, Path],
+    structures: Sequence[Structure],
+) -> None:
+    """Report on stored records. `pictures` are the JPEG files by scan name; any may be missing."""
+    scans = triage(records)
+    flagged = sum(bool(scan.doubts) for scan in scans)
+    unsure = [
+        scan.doubts or scan.confidence is not None for scan in scans if not scan.record.corrected
+    ]
+    page = Page(
+        title="Segmentation report",
+        headline=f"{_scans(len(scans))}, {flagged or 'none'} flagged as doubtful.",
+        structures=structures,
+        plots=[
+            fraction_plot("Expected Dice", _measured(records, "confidence")),
+            volume_plot("Volume in ml", _measured(records, "volume_ml")),
+        ],
+        cards=[
+            _segment_card(scan, pictures.get(scan.record.name) if n < MOST_PICTURES else None)
+            for n, scan in enumerate(scans)
+        ],
+        suggested=min(sum(map(bool, unsure)), _MOST_SUGGESTED, (len(scans) + 1) // 2),
+    )
+    write_page(path, page)
+
+
+def evaluation_page(evaluation: Evaluation, jpegs: Mapping[str, bytes]) -> Page:
+    names = {structure.id: structure.name for structure in evaluation.structures}
+
+    def card(scan: ScanScores) -> Card:
+        rows = [(names[own.id], cell(own.dice), *size_cells(own)) for own in scan.scores]
+        table = Table("", ("Structure", "Dice", *SIZE_HEADER), rows)
+        return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name))
+
+    sides = [(evaluation, "predicted_ml"), (evaluation, "true_ml")]
+    return Page(
+        title="Evaluation report",
+        headline=f"{_scans(len(evaluation.scans))}, mean Dice {evaluation.mean_dice:.3f}.",
+        notes=evaluation.notes,
+        structures=evaluation.structures,
+        plots=[
+            _dice_plot({"": evaluation}),
+            volume_plot("Volume in ml", _scored(sides), ("predicted", "true")),
+        ],
+        tables=evaluation.tables(),
+        cards=[card(scan) for scan in _worst_first(evaluation)],
+        key="Colours show the prediction, and white lines the truth.",
+    )
+
+
+def comparison_page(comparison: Comparison, jpegs: Mapping[str, bytes]) -> Page:
+    methods = comparison.methods
+    leader, first = next(iter(methods.items()))
+    names = {structure.id: structure.name for structure in first.structures}
+
+    def card(scan: ScanScores) -> Card:
+        rows = [
+            (each.name, *(cell(own.by_structure[each][scan.name].dice) for own in methods.values()))
+            for each, scores in first.by_structure.items()
+            if scan.name in scores
+        ]
+        table = Table("Dice", ("Structure", *methods), rows)
+        return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name), scan.doubts)
+
+    means = "; ".join(f"{name} {own.mean_dice:.3f}" for name, own in methods.items())
+    sides = [*((own, "predicted_ml") for own in methods.values()), (first, "true_ml")]
+    return Page(
+        title="Cross-validation report",
+        headline=f"{_scans(len(first.scans))}, {len(comparison.folds)} folds. Mean Dice: {means}.",
+        notes=comparison.notes,
+        structures=first.structures,
+        plots=[
+            _dice_plot(methods),
+            volume_plot("Volume in ml", _scored(sides), (*methods, "true")),
+        ],
+        tables=comparison.tables(),
+        cards=[card(scan) for scan in _worst_first(first)],
+        key=f"Colours and the order are those of {leader}. White lines show the truth.",
+    )
+
+
+def _segment_card(scan: Triaged, picture: Path | None) -> Card:
+    record, jpeg = scan.record, None
+    if picture:
+        with suppress(OSError):
+            jpeg = picture.read_bytes()
+    verdict = "Corrected since" if record.corrected else f"Labelled by {record.method}"
+    if scan.confidence is not None:
+        least = min(
+            (own.confidence, own.name) for own in record.structures if own.confidence is not None
+        )
+        verdict = f"Expected Dice {scan.confidence:.2f}; lowest for {least[1]} ({least[0]:.2f})"
+    rows = [
+        (
+            own.name,
+            volume_cell(own.volume_ml),
+            cell(own.mean_intensity, ".4g"),
+            cell(own.confidence, ".2f"),
+        )
+        for own in record.structures
+    ]
+    table = Table("", ("Structure", "Volume ml", "Mean intensity", "Expected Dice"), rows)
+    return Card(record.name, f"{verdict}.", table, jpeg, scan.doubts, scan.remarks + record.notes)
+
+
+def _measured(records: Sequence[ScanRecord], figure: str) -> Rows:
+    samples: dict[tuple[int, str], dict[str, float]] = defaultdict(dict)
+    for record in records:
+        for own in record.structures:
+            if (value := getattr(own, figure)) is not None:
+                samples[own.id, own.name][record.name] = value
+    return [(name, [samples[label, name]]) for label, name in sorted(samples)]
+
+
+def _scored(series: Sequence[tuple[Evaluation, str]]) -> Rows:
+    def samples(structure: Structure, evaluation: Evaluation, figure: str) -> dict[str, float]:
+        return {name: getattr(s, figure) for name, s in evaluation.by_structure[structure].items()}
+
+    return [
+        (structure.name, [samples(structure, *own) for own in series])
+        for structure in series[0][0].by_structure
+    ]
+
+
+def _dice_plot(methods: Mapping[str, Evaluation]) -> BoxPlot:
+    return fraction_plot("Dice", _scored([(own, "dice") for own in methods.values()]), [*methods])
+
+
+def _worst_first(evaluation: Evaluation) -> list[ScanScores]:
+    return sorted(
+        evaluation.scans, key=lambda scan: 1 if scan.mean_dice is None else scan.mean_dice
+    )
+
+
+def _verdict(scan: ScanScores, names: Mapping[int, str]) -> str:
+    if not scan.scores:
+        return "Both sides are empty."
+    worst = min(scan.scores, key=lambda score: score.dice)
+    return f"Mean Dice {scan.mean_dice:.3f}; lowest for {names[worst.id]} ({worst.dice:.3f})."
+
+
+def _scans(count: int) -> str:
+    return f"{count} scan" + "s" * (count != 1)

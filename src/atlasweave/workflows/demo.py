@@ -1,0 +1,56 @@
+"""The whole product at work on a generated cohort."""
+
+from pathlib import Path
+
+from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
+from atlasweave.evaluation.results import Evaluation
+from atlasweave.formats.datasets import open_dataset
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import find_scans, read_scan
+from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
+from atlasweave.report.overlay import draw_overlay, overlay_jpeg, with_legend
+from atlasweave.report.pages import write_segment_report
+from atlasweave.results.receipts import publishing
+from atlasweave.runtime.errors import InputError
+from atlasweave.workflows.build import build_library
+from atlasweave.workflows.cohort import segment_cohort
+from atlasweave.workflows.delivery import Delivery
+from atlasweave.workflows.evaluate import evaluate
+from atlasweave.workflows.segment import LABELS_ENDING, Request
+
+PICTURE = "overlay.png"
+
+_ATLASES = 6
+_TESTS = 2
+_SIZE = 64
+
+
+def run_demo(folder: Path, *, overwrite: bool = False) -> Evaluation:
+    """Fill a folder with `dataset/`, `library/`, `labels/`, the scores and `overlay.png`."""
+    folder = folder.absolute()
+    dataset, labels = folder / "dataset", folder / "labels"
+    images, truths = dataset / "imagesTs", dataset / "labelsTs"
+    with publishing(folder, ["dataset/dataset.json"], overwrite=overwrite) as draft:
+        cohort = phantom_cohort(_ATLASES + _TESTS, size=_SIZE)
+        write_dataset(draft / "dataset", cohort[:_ATLASES], cohort[_ATLASES:])
+
+    library = build_library(open_dataset(dataset), folder / "library", overwrite=overwrite)
+    scans = find_scans([images])
+    method = choose_method(DEFAULT_METHOD)
+    delivery = Delivery(library, method, labels, overlay_jpeg, overwrite=overwrite)
+    requests = [Request(scan.name, scan.path) for scan in scans]
+    outcomes, _ = segment_cohort(delivery, requests, write_segment_report)
+    if errors := [outcome.error for outcome in outcomes if outcome.error]:
+        raise InputError("\n".join(errors))
+
+    with publishing(folder, [PICTURE], overwrite=overwrite) as draft:
+        pictures = []
+        for source in scans:
+            scan = read_scan(source.path)
+            predicted, truth = (
+                read_labels(own / (source.name + LABELS_ENDING), on=scan).labels
+                for own in (labels, truths)
+            )
+            pictures.append(draw_overlay(scan.scan, predicted, STRUCTURES, truth=truth, side=300))
+        with_legend(pictures, STRUCTURES).save(draft / PICTURE)
+    return evaluate(labels, truths, images=images, output=folder, overwrite=overwrite)
