@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
-from atlasweave.image.intensity import is_hounsfield
+from atlasweave.image.modality import is_hounsfield
 
 
 def test_a_seed_fixes_the_cohort():
@@ -25,7 +25,7 @@ def test_the_twins_differ_by_side_alone(modality):
     left, right = labels.voxels == 2, labels.voxels == 3
     assert np.argwhere(left)[:, 0].max() < np.argwhere(right)[:, 0].min()
     assert scan.voxels[left].mean() == pytest.approx(scan.voxels[right].mean(), rel=0.2)
-    assert is_hounsfield(scan.voxels) == (modality == "ct")
+    assert is_hounsfield(scan) == (modality == "ct")
 
 
 def test_a_written_data_set_keeps_voxels_and_geometry(tmp_path):

@@ -4,7 +4,7 @@ from scipy import ndimage
 
 from atlasweave.image.filters import box_mean, dilate, gaussian
 from atlasweave.image.grid import Grid, affine_of
-from atlasweave.image.intensity import is_hounsfield, matched, own_window, to_bytes
+from atlasweave.image.intensity import matched, own_window, to_bytes
 from atlasweave.image.resample import Warp, rescale, warp_labels, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels, label_boxes
 from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
@@ -93,7 +93,6 @@ def test_a_scans_own_window_ignores_scale_padding_and_hot_voxels():
     )
     assert other[10:-10, 10:-10, 10:-10].astype(int) == pytest.approx(clean, abs=1)
     assert other[0, 0, 0] == 0
-    assert not is_hounsfield(voxels) and is_hounsfield(voxels * 5 - 1000 + 300)
 
 
 def test_matching_undoes_a_change_of_contrast():

@@ -116,7 +116,7 @@ def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
     notes = stored.notes
     if missing and not getattr(stored.header, "resampled", False):
         notes += (f"{missing:,} NaN or infinite voxels are treated as outside the scan",)
-    return LoadedScan(Scan(voxels, stored.grid), notes, name, stored.header)
+    return LoadedScan(Scan(voxels, stored.grid, stored.modality), notes, name, stored.header)
 
 
 def find_scans(

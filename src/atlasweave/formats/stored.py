@@ -9,6 +9,7 @@ import numpy as np
 
 from atlasweave.formats.files import Refusal
 from atlasweave.image.grid import Grid
+from atlasweave.image.volumes import Modality
 
 MAX_VOXELS = 2**31
 MAX_EXTENT_MM = 10_000
@@ -30,6 +31,8 @@ class Stored:
     header: Any = None
     tags: Mapping[str, str] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
+    modality: Modality | None = None
+    """What the file states, if anything."""
 
     def __post_init__(self) -> None:
         check_grid(self.name, self.grid, self.channels)

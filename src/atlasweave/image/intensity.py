@@ -26,12 +26,6 @@ def measured_box(voxels: np.ndarray) -> Box | None:
     return bounding_box(np.isfinite(voxels))
 
 
-def is_hounsfield(voxels: np.ndarray) -> bool:
-    """Whether values look like CT: fat or air well below zero, and tissue or bone near it."""
-    low, high = np.percentile(sample_of(voxels), [2, 99.5])
-    return bool(-4000 < low < -40 and 0 < high < 4000)
-
-
 def own_window(voxels: np.ndarray) -> Window:
     """A scan's robust range, which ignores hot voxels and any amount of empty padding."""
     values = sample_of(voxels)

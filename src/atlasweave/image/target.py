@@ -22,4 +22,5 @@ class Target:
     @classmethod
     def of(cls, scan: Scan) -> Target:
         orientation = Orientation.of(scan.grid)
-        return cls(Scan(orientation.turn(scan.voxels), orientation.grid), orientation)
+        first, *further = map(orientation.turn, scan.channels)
+        return cls(Scan(first, orientation.grid, scan.modality, tuple(further)), orientation)

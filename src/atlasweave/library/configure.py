@@ -5,7 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from atlasweave.image.grid import bounding_box
-from atlasweave.image.intensity import Window, is_hounsfield, sample_of
+from atlasweave.image.intensity import Window, sample_of
+from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.settings import Settings
@@ -54,7 +55,7 @@ def _survey(atlas: Atlas) -> Arrays:
             "spacing_mm": scan.grid.spacing_mm,
             "extent_mm": scan.grid.extent_mm,
             "region_mm": scan.grid.crop(box).extent_mm,
-            "hounsfield": np.array([is_hounsfield(scan.voxels)], float),
+            "hounsfield": np.array([is_hounsfield(scan)], float),
             "range": np.array([np.nanmin(levels), np.nanmax(levels)], float),
         }
 

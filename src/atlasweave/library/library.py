@@ -39,6 +39,14 @@ class Library:
         return {index: self.structures[index - 1] for index in indices}
 
     @property
+    def by_subject(self) -> list[tuple[Atlas, ...]]:
+        """The atlases, in groups that must never vouch for each other."""
+        groups: dict[bytes, list[Atlas]] = {}
+        for atlas in self.atlases:
+            groups.setdefault(atlas.scan_fingerprint(), []).append(atlas)
+        return [tuple(group) for group in groups.values()]
+
+    @property
     def fingerprint(self) -> str:
         """A name for all that a result depends on."""
         atlases = [(atlas.name, atlas.fingerprint) for atlas in self.atlases]

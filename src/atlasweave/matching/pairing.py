@@ -8,7 +8,8 @@ from atlasweave.alignment.affine import Model, Pairs, fit_affine, fit_robustly
 from atlasweave.alignment.deformable import LEVELS, Aligner
 from atlasweave.correspondence.matches import Matches
 from atlasweave.image.grid import bounding_box, transform_points
-from atlasweave.image.intensity import Window, is_hounsfield, sample_of
+from atlasweave.image.intensity import Window, sample_of
+from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan
@@ -134,7 +135,7 @@ def _configure(
 
 def _shared_window(source: Scan, target: Scan, labels: LabelMap | None) -> Window | None:
     """For CT: soft tissue and whatever is labelled, as far as neither scan has clipped it."""
-    if not (is_hounsfield(source.voxels) and is_hounsfield(target.voxels)):
+    if not (is_hounsfield(source) and is_hounsfield(target)):
         return None
     low, high = _SOFT_TISSUE
     if labels is not None:
