@@ -19,8 +19,8 @@ from formats.samples import (
     save_series,
 )
 
-from atlasweave.formats.contours import fill, outline
-from atlasweave.formats.dicom_writing import write_dicom_seg, write_rtstruct
+from atlasweave.formats.dicom.contours import fill, outline
+from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.volumes import LabelMap, Structure

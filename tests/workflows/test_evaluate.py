@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from formats.samples import save_series
 
-from atlasweave.formats.dicom_writing import write_rtstruct
+from atlasweave.formats.dicom.writing import write_rtstruct
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.formats.structures import write_itksnap_labels

@@ -15,7 +15,7 @@ from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, slabs_of
 from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
-lazy from atlasweave.formats.dicom_labels import dicom_segments
+lazy from atlasweave.formats.dicom.labels import dicom_segments
 
 MAX_IDS = 4096
 MAX_ID = 2**32 - 1

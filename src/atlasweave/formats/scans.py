@@ -26,8 +26,8 @@ from atlasweave.formats.files import (
 )
 from atlasweave.formats.stored import Stored, open_array, shape_text
 from atlasweave.image.volumes import Scan
-lazy from atlasweave.formats.dicom_files import holds_images
-lazy from atlasweave.formats.dicom_series import open_series
+lazy from atlasweave.formats.dicom.files import holds_images
+lazy from atlasweave.formats.dicom.series import open_series
 lazy from atlasweave.formats.itk import open_itk_file, open_itk_image
 lazy from atlasweave.formats.nifti import open_nibabel
 

@@ -27,7 +27,7 @@ from atlasweave.results.records import (
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest, file_hash
 from atlasweave.workflows.segment import LABELS_ENDING, Inputs, Request, label_scan, read_inputs
-lazy from atlasweave.formats.dicom_writing import require_dicom, write_dicom_seg, write_rtstruct
+lazy from atlasweave.formats.dicom.writing import require_dicom, write_dicom_seg, write_rtstruct
 
 EXTRA_FORMATS = {"nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".dcm", "rtstruct": ".dcm"}
 """Each goes into a subfolder of its name, with this ending."""

@@ -9,8 +9,8 @@ import numpy as np
 from pydicom import Dataset
 lazy from scipy.ndimage import affine_transform
 
-from atlasweave.formats.contours import fill
-from atlasweave.formats.dicom_files import (
+from atlasweave.formats.dicom.contours import fill
+from atlasweave.formats.dicom.files import (
     KIND,
     Frame,
     frame_value,
@@ -18,7 +18,7 @@ from atlasweave.formats.dicom_files import (
     read_header,
     stored_pixels,
 )
-from atlasweave.formats.dicom_series import Series, regular_grid
+from atlasweave.formats.dicom.series import Series, regular_grid
 from atlasweave.formats.files import Refusal, reading
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.segments import Segment

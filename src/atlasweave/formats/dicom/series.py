@@ -10,7 +10,7 @@ import numpy as np
 from pydicom import Dataset
 lazy from scipy.ndimage import affine_transform
 
-from atlasweave.formats.dicom_files import (
+from atlasweave.formats.dicom.files import (
     KIND,
     Frame,
     frame_values,

@@ -17,9 +17,9 @@ from pydicom.dataset import FileMetaDataset
 lazy import highdicom
 lazy from pydicom.sr.coding import Code
 
-from atlasweave.formats.contours import outline
-from atlasweave.formats.dicom_files import Frame, read_header
-from atlasweave.formats.dicom_series import Series
+from atlasweave.formats.dicom.contours import outline
+from atlasweave.formats.dicom.files import Frame, read_header
+from atlasweave.formats.dicom.series import Series
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.labels import label_ids, structures_in
 from atlasweave.formats.scans import LoadedScan

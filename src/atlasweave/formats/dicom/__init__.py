@@ -1,0 +1,1 @@
+"""DICOM: image series in, and SEG and RTSTRUCT in and out."""
