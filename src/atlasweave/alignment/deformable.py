@@ -15,7 +15,7 @@ from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets, flat_offsets
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.simd import absolute_distance_32
 from atlasweave.runtime.threads import thread_map
@@ -48,10 +48,12 @@ LEVELS = (
 class Aligner:
     """A byte image, ready to have any number of others aligned to it."""
 
-    def __init__(self, target: Scan, spacing_mm: float, levels: Sequence[Level] = LEVELS) -> None:
+    def __init__(
+        self, target: ByteImage, spacing_mm: float, levels: Sequence[Level] = LEVELS
+    ) -> None:
         self._stages = thread_map(lambda own: _Stage(target, spacing_mm * own.voxel, own), levels)
 
-    def align(self, source: Scan, start: Warp, *, focus: LabelMap | None = None) -> Warp:
+    def align(self, source: ByteImage, start: Warp, *, focus: LabelMap | None = None) -> Warp:
         """Refine a warp from the target to the source.
 
         `focus` weighs each place in the source, from 0 to 255.
@@ -70,7 +72,7 @@ class Aligner:
 
 
 class _Stage:
-    def __init__(self, target: Scan, spacing_mm: float, level: Level) -> None:
+    def __init__(self, target: ByteImage, spacing_mm: float, level: Level) -> None:
         self.spacing_mm = spacing_mm
         grid = target.grid.coarsened(spacing_mm)
         voxel_mm = grid.spacing_mm
@@ -89,7 +91,7 @@ class _Stage:
         self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
-    def refine(self, source: Scan, warp: Warp, focus: LabelMap) -> Warp:
+    def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
         moving = self_similarity(warp_scan(source, self._searched, warp))
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
         shifts = smooth_shifts(self._comparer.costs(moving, weights), self._penalties)

@@ -11,7 +11,7 @@ import numpy as np
 
 from atlasweave.image.filters import edge_padded
 from atlasweave.image.offsets import flat_offsets
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.simd import absolute_distance_16
 
@@ -23,7 +23,7 @@ _THICK_RATIO = 2.2
 _HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
 
 
-def self_similarity(scan: Scan) -> np.ndarray:
+def self_similarity(scan: ByteImage) -> np.ndarray:
     """Descriptors of a byte image, of shape (*scan.grid.shape, 16)."""
     margins, steps, pools, starts = _layout(scan.grid.shape, tuple(scan.grid.spacing_mm.tolist()))
     padded = edge_padded(np.ascontiguousarray(scan.voxels), margins)

@@ -8,14 +8,16 @@ from atlasweave.alignment.affine import plausibility
 from atlasweave.alignment.moments import stack_regularisation
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap, Scan
 
 _VOXELS_ACROSS = (14, 20, 32)
 _STEPS_PER_LEVEL = 12
 _REGULARISATION = 0.5
 
 
-def register_affine(fixed: Scan, moving: Scan, poses: Sequence[np.ndarray] = ()) -> np.ndarray:
+def register_affine(
+    fixed: ByteImage, moving: ByteImage, poses: Sequence[np.ndarray] = ()
+) -> np.ndarray:
     """The affine from `fixed`'s mm to `moving`'s that best correlates two byte scans.
 
     `poses` are rotations to start from, besides the identity.
@@ -34,7 +36,7 @@ def register_affine(fixed: Scan, moving: Scan, poses: Sequence[np.ndarray] = ())
 
 
 def nearest_by_ssd(
-    target: Scan, sources: Sequence[Scan], affines: Sequence[np.ndarray], count: int
+    target: ByteImage, sources: Sequence[ByteImage], affines: Sequence[np.ndarray], count: int
 ) -> list[int]:
     """Which `count` byte scans differ least from the target, in mean square, nearest first.
 
@@ -54,7 +56,7 @@ def covered(source: Grid, grid: Grid, warp: Warp) -> np.ndarray:
     return warp_labels(LabelMap(np.ones(whole.shape, np.uint16), whole), grid, warp).voxels == 1
 
 
-def _best_shift(fixed: Scan, moving: Scan, pose: np.ndarray) -> tuple[float, np.ndarray]:
+def _best_shift(fixed: ByteImage, moving: ByteImage, pose: np.ndarray) -> tuple[float, np.ndarray]:
     """The correlation over the overlap, at every whole shift at once (Padfield, 2012)."""
     turn = affine_of(pose, moving.grid.centre_mm - pose @ moving.grid.centre_mm)
     seen = covered(moving.grid, moving.grid, Warp(turn))
@@ -79,7 +81,9 @@ def _best_shift(fixed: Scan, moving: Scan, pose: np.ndarray) -> tuple[float, np.
     return plausibility(pose) * float(scores.max()), affine
 
 
-def _descend(fixed: Scan, moving: Scan, affine: np.ndarray, prior: np.ndarray) -> np.ndarray:
+def _descend(
+    fixed: ByteImage, moving: ByteImage, affine: np.ndarray, prior: np.ndarray
+) -> np.ndarray:
     """Least squares between standardised intensities, with a pull towards a linear part."""
     grid = fixed.grid
     if min(grid.shape) < 2:
@@ -88,14 +92,14 @@ def _descend(fixed: Scan, moving: Scan, affine: np.ndarray, prior: np.ndarray) -
     points = transform_points(centred @ grid.affine, np.indices(grid.shape).reshape(3, -1).T)
     points = np.column_stack([points, np.ones(len(points))])
     pull = np.pad(stack_regularisation(grid, _REGULARISATION) ** 2, ((0, 0), (0, 1))).ravel()
-    moving = Scan(moving.voxels.astype(np.float32), moving.grid)
+    smooth = Scan(moving.voxels.astype(np.float32), moving.grid)
     for _ in range(_STEPS_PER_LEVEL):
         seen = covered(moving.grid, grid, Warp(affine))
         if not seen.any():
             break
         own, other = (
             (voxels - voxels[seen].mean()) / (voxels[seen].std() + 1)
-            for voxels in (fixed.voxels, warp_scan(moving, grid, Warp(affine)).voxels)
+            for voxels in (fixed.voxels, warp_scan(smooth, grid, Warp(affine)).voxels)
         )
         slopes = np.stack(np.gradient((own + other) / 2, *grid.spacing_mm), axis=-1)[seen]
         jacobian = (slopes[:, :, None] * points[seen.ravel(), None]).reshape(-1, 12)

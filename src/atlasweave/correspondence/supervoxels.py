@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks, thread_map
@@ -85,7 +85,7 @@ class Supervoxels:
 
     @classmethod
     def of(
-        cls, scan: Scan, size_mm: float, *, compactness: float = 0.2, iterations: int = 5
+        cls, scan: ByteImage, size_mm: float, *, compactness: float = 0.2, iterations: int = 5
     ) -> Supervoxels:
         indices = slic(
             scan.voxels,

@@ -9,7 +9,7 @@ import numpy as np
 from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
 from atlasweave.image.grid import Grid, hull, overlap
 from atlasweave.image.soft_labels import Region, SoftLabels, label_boxes
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.runtime.threads import thread_map
 
 CHANNELS = 16
@@ -52,7 +52,7 @@ class Nearness:
 
 
 def spatial_context(
-    scan: Scan, labels: LabelMap, *, reach_mm: float, erosion_mm: float, gamma: float | None
+    scan: ByteImage, labels: LabelMap, *, reach_mm: float, erosion_mm: float, gamma: float | None
 ) -> SpatialContext:
     """Distances from the eroded structures, on the grid that the byte scan and labels share.
 
@@ -63,7 +63,7 @@ def spatial_context(
 
 
 def nearness(
-    scan: Scan, labels: LabelMap, *, reach_mm: float, erosion_mm: float, gamma: float | None
+    scan: ByteImage, labels: LabelMap, *, reach_mm: float, erosion_mm: float, gamma: float | None
 ) -> Nearness:
     """`spatial_context` before it is put on a grid."""
     grid, boxes = scan.grid, label_boxes(labels.voxels)

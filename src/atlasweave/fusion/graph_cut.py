@@ -7,12 +7,12 @@ lazy from scipy.sparse import csr_array
 lazy from scipy.sparse.csgraph import breadth_first_order, maximum_flow
 
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap
 
 _MOST_ROUNDS = 3
 
 
-def graph_cut(probabilities: SoftLabels, scan: Scan, *, smoothness: float) -> LabelMap:
+def graph_cut(probabilities: SoftLabels, scan: ByteImage, *, smoothness: float) -> LabelMap:
     """Labels that trade probability against the area of boundaries that the scan does not show.
 
     A voxel costs -log of its label's probability. A face between two labels costs `smoothness`
@@ -57,7 +57,7 @@ class _Band:
 
     @classmethod
     def of(
-        cls, probabilities: SoftLabels, labels: np.ndarray, scan: Scan, smoothness: float
+        cls, probabilities: SoftLabels, labels: np.ndarray, scan: ByteImage, smoothness: float
     ) -> _Band:
         shape, spacing = labels.shape, scan.grid.spacing_mm
         faces = smoothness * spacing.min() / spacing

@@ -3,7 +3,7 @@
 import numpy as np
 
 from atlasweave.image.grid import Box, bounding_box
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage, Volume
 from atlasweave.runtime.threads import chunks, thread_map
 
 Window = tuple[float, float]
@@ -38,7 +38,7 @@ def own_window(voxels: np.ndarray) -> Window:
     return float(low), float(high if high > low else low + 1)
 
 
-def to_bytes(scan: Scan, window: Window) -> Scan:
+def to_bytes(scan: Volume, window: Window) -> ByteImage:
     """Spread a window over 0 to 255. Voxels that were not measured become 0."""
     low, high = window
     result = np.empty(scan.grid.shape, np.uint8)
@@ -48,17 +48,17 @@ def to_bytes(scan: Scan, window: Window) -> Scan:
         result[slab] = np.fmin(np.fmax(scaled + np.float32(0.5), 0), 255)
 
     thread_map(convert, chunks(len(result), max(2**19 // result[0].size, 1)))
-    return Scan(result, scan.grid)
+    return ByteImage(result, scan.grid)
 
 
-def matched(scan: Scan, reference: Scan, samples: np.ndarray) -> Scan:
+def matched(scan: ByteImage, reference: ByteImage, samples: np.ndarray) -> ByteImage:
     """Bytes remapped so that their quantiles at the flat indices `samples` are the reference's."""
     if not len(samples):
         return scan
     shares = np.linspace(0, 1, 11) * 0.96 + 0.02
-    own, wanted = (
+    found, wanted = (
         np.sort(image.voxels.ravel()[samples])[(shares * len(samples)).astype(int)]
         for image in (scan, reference)
     )
-    levels = np.interp(np.arange(256), [-1, *own, 256], [reference.voxels.min(), *wanted, 255])
-    return Scan((levels + 0.5).astype(np.uint8).take(scan.voxels), scan.grid)
+    levels = np.interp(np.arange(256), [-1, *found, 256], [reference.voxels.min(), *wanted, 255])
+    return ByteImage((levels + 0.5).astype(np.uint8).take(scan.voxels), scan.grid)

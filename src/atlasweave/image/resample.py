@@ -6,7 +6,7 @@ import numpy as np
 
 from atlasweave.image.filters import blend_axis
 from atlasweave.image.grid import Grid, transform_points
-from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.image.volumes import OUTSIDE, LabelMap, Volume
 from atlasweave.runtime.kernels import inlined, kernel
 
 
@@ -36,8 +36,8 @@ def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     if not (source.is_regular and target.is_regular):
         spacing = np.minimum(source.spacing_mm, target.spacing_mm)
         if not target.is_regular:
-            return warp_scan(Scan(voxels, source), target).voxels.astype(np.float32, copy=False)
-        straight = warp_scan(Scan(voxels, source), target.with_spacing(spacing))
+            return warp_scan(Volume(voxels, source), target).voxels.astype(np.float32, copy=False)
+        straight = warp_scan(Volume(voxels, source), target.with_spacing(spacing))
         voxels, source = straight.voxels, straight.grid
     steps, firsts = target.spacing_mm / source.spacing_mm, source.to_index(target.origin_mm)
     for axis, (first, step) in enumerate(zip(firsts.tolist(), steps.tolist(), strict=True)):
@@ -50,21 +50,22 @@ def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     return np.ascontiguousarray(voxels, np.float32)
 
 
-def rescale_scan(scan: Scan, grid: Grid) -> Scan:
+def rescale_scan[V: Volume](scan: V, grid: Grid) -> V:
     """`rescale` that keeps bytes as bytes."""
     if grid.matches(scan.grid):
-        return Scan(np.ascontiguousarray(scan.voxels), grid)
+        return type(scan)(np.ascontiguousarray(scan.voxels), grid)
     voxels = rescale(scan.voxels, scan.grid, grid)
-    return Scan((voxels + 0.5).astype(np.uint8) if scan.voxels.dtype == np.uint8 else voxels, grid)
+    is_bytes = scan.voxels.dtype == np.uint8
+    return type(scan)((voxels + 0.5).astype(np.uint8) if is_bytes else voxels, grid)
 
 
-def warp_scan(scan: Scan, grid: Grid, warp: Warp | None = None) -> Scan:
+def warp_scan[V: Volume](scan: V, grid: Grid, warp: Warp | None = None) -> V:
     """Trilinear samples of bytes or float32. Beyond the scan, its edge repeats."""
     result = np.empty(grid.shape, scan.voxels.dtype)
     rounding = np.float32(0.5 if result.dtype == np.uint8 else 0)
     mapping = _index_mapping(scan.grid, grid, warp or Warp())
     _sample_linear(np.ascontiguousarray(scan.voxels), mapping, rounding, result)
-    return Scan(result, grid)
+    return type(scan)(result, grid)
 
 
 def warp_labels(

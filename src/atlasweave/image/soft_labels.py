@@ -7,7 +7,7 @@ import numpy as np
 
 from atlasweave.image.grid import Box, Grid, bounding_box, hull, nested, overlap
 from atlasweave.image.resample import rescale
-from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.image.volumes import UNANNOTATED, LabelMap
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import thread_map
 
@@ -128,12 +128,12 @@ def label_boxes(labels: np.ndarray) -> dict[int, Box]:
 
 @kernel
 def _label_bounds(labels: np.ndarray) -> np.ndarray:
-    bounds = np.zeros((OUTSIDE, 2, 3), np.int32)
+    bounds = np.zeros((UNANNOTATED, 2, 3), np.int32)
     for i in range(labels.shape[0]):
         for j in range(labels.shape[1]):
             for k in range(labels.shape[2]):
                 label = labels[i, j, k]
-                if label == 0 or label == OUTSIDE:
+                if label == 0 or label >= UNANNOTATED:
                     continue
                 unseen = bounds[label, 1, 0] == 0
                 for axis, at in enumerate((i, j, k)):

@@ -10,7 +10,7 @@ from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
 from atlasweave.image.filters import convolve, gaussian
 from atlasweave.image.offsets import cube_offsets
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.kernels import inlined, kernel
 
 _CUBE = cube_offsets(1)
@@ -38,7 +38,7 @@ _GREY = 32
 class Scene:
     """A byte scan and what is believed about it, all on one grid."""
 
-    scan: Scan
+    scan: ByteImage
     current: SoftLabels
     earlier: Sequence[SoftLabels]
     unit_mm: float

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from atlasweave.image.intensity import Window, own_window, to_bytes
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage, Scan
 
 
 @dataclass(frozen=True)
@@ -29,6 +29,6 @@ class Settings:
         """The side of what is searched for and aligned: the region with its surroundings."""
         return self.region_mm + self.surroundings_mm
 
-    def windowed(self, scan: Scan) -> Scan:
+    def windowed(self, scan: Scan) -> ByteImage:
         """The scan as bytes. Crop it first, to window a region by its own values."""
         return to_bytes(scan, self.hounsfield_window or own_window(scan.voxels))

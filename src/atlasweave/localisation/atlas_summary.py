@@ -7,7 +7,7 @@ import numpy as np
 
 from atlasweave.alignment.moments import Moments
 from atlasweave.image.grid import transform_points
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.voting import Scale, coarse_scan, focus_of
@@ -23,7 +23,7 @@ class AtlasSummary:
     """Points spread over the labelled region."""
     probe_values: np.ndarray
 
-    def correlation(self, scan: Scan, affine: np.ndarray) -> float:
+    def correlation(self, scan: ByteImage, affine: np.ndarray) -> float:
         """Of the labelled region with where `affine` puts it, marked down if partly out of view."""
         places = transform_points(np.linalg.inv(scan.grid.affine) @ affine, self.probes_mm)
         indices = np.rint(places.T).astype(int, order="C")
@@ -35,7 +35,7 @@ class AtlasSummary:
         return float(own @ seen / np.sqrt((own @ own) * (seen @ seen) + 1) * inside.mean() ** 0.25)
 
 
-def histogram_of(scan: Scan) -> np.ndarray:
+def histogram_of(scan: ByteImage) -> np.ndarray:
     """A descriptor of a byte scan that needs no alignment. Compare two by their dot product."""
     counts = np.bincount(scan.voxels.ravel() // 16, minlength=16)[1:] + 1  # air does not count
     return np.sqrt(counts / counts.sum())

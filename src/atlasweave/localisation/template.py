@@ -4,7 +4,7 @@ import numpy as np
 
 from atlasweave.alignment.intensity_affine import nearest_by_ssd, register_affine
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
@@ -52,15 +52,15 @@ def nearest_atlases(
     return [atlases[n] for n in nearest]
 
 
-def atlas_scan(atlas: Atlas, settings: Settings, voxel_mm: float) -> Scan:
+def atlas_scan(atlas: Atlas, settings: Settings, voxel_mm: float) -> ByteImage:
     """An atlas's `coarse_scan`, which is stored once made."""
 
     def shrink() -> Arrays:
         return {"voxels": coarse_scan(atlas.scan(), settings, voxel_mm).voxels}
 
     stored = atlas.derived("coarse", (voxel_mm, settings.hounsfield_window), shrink)
-    return Scan(stored["voxels"].copy(), atlas.orientation.grid.with_spacing(voxel_mm))
+    return ByteImage(stored["voxels"].copy(), atlas.orientation.grid.with_spacing(voxel_mm))
 
 
-def _thumbnail(atlas: Atlas, settings: Settings) -> Scan:
+def _thumbnail(atlas: Atlas, settings: Settings) -> ByteImage:
     return atlas_scan(atlas, settings, settings.coarse_mm)

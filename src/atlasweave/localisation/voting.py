@@ -14,7 +14,7 @@ from atlasweave.correspondence.supervoxels import Supervoxels
 from atlasweave.image.filters import dilate, gaussian
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.resample import rescale, rescale_scan
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.errors import InputError
 
@@ -60,7 +60,7 @@ class Scale:
         """Each level has a quarter as many supervoxels as the last."""
         return replace(self, supervoxel_mm=self.supervoxel_mm * 4 ** (level / 3))
 
-    def supervoxels(self, scan: Scan) -> Supervoxels:
+    def supervoxels(self, scan: ByteImage) -> Supervoxels:
         return Supervoxels.of(scan, self.supervoxel_mm, compactness=self.compactness, iterations=4)
 
 
@@ -68,7 +68,7 @@ def box_sides_mm(voxel_mm: float) -> tuple[float, ...]:
     return tuple(side * voxel_mm for side in (3, 5, 9))
 
 
-def coarse_scan(scan: Scan, settings: Settings, voxel_mm: float) -> Scan:
+def coarse_scan(scan: Scan, settings: Settings, voxel_mm: float) -> ByteImage:
     """A scan as bytes on a grid of cubic voxels."""
     grid = scan.grid.with_spacing(voxel_mm)
     if np.prod(grid.shape, dtype=float) > _MOST_VOXELS:
@@ -115,7 +115,11 @@ class Encoding:
 
 
 def train_near(
-    focus: np.ndarray, scan: Scan, classes: np.ndarray | None, settings: ForestSettings, seed: int
+    focus: np.ndarray,
+    scan: ByteImage,
+    classes: np.ndarray | None,
+    settings: ForestSettings,
+    seed: int,
 ) -> Forest:
     """A forest whose examples come mostly from the region in focus."""
     importance = focus + min(_IMPORTANCE_FAR_FROM_LABELS, float(focus.mean()) or 1)
@@ -126,7 +130,7 @@ def train_near(
 
 
 def encode(
-    scan: Scan, supervoxels: Supervoxels, focus: np.ndarray, scale: Scale, seed: int
+    scan: ByteImage, supervoxels: Supervoxels, focus: np.ndarray, scale: Scale, seed: int
 ) -> Encoding:
     """Train a forest to tell a byte scan's supervoxels apart, most of all those in focus."""
     forest = train_near(focus, scan, supervoxels.indices, scale.forest, seed)
@@ -138,7 +142,7 @@ def encode(
 class TargetSupervoxels:
     """A byte scan, ready to vote with any number of forests of one scale."""
 
-    scan: Scan
+    scan: ByteImage
     scale: Scale
     supervoxels: Supervoxels
     image: BoxMeans
@@ -147,7 +151,7 @@ class TargetSupervoxels:
     """The supervoxels that are not plain air or padding."""
 
     @classmethod
-    def of(cls, scan: Scan, scale: Scale, voters: int | None = 16) -> TargetSupervoxels:
+    def of(cls, scan: ByteImage, scale: Scale, voters: int | None = 16) -> TargetSupervoxels:
         """`voters` is the most that a supervoxel can have. None gives them their mean size."""
         supervoxels = scale.supervoxels(scan)
         image = scale.forest.box_means(scan.voxels, scan.grid.spacing_mm)

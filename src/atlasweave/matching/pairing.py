@@ -12,7 +12,7 @@ from atlasweave.image.intensity import Window, sample_of
 from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.pose_search import likely_poses, search_poses
 from atlasweave.localisation.voting import (
@@ -197,7 +197,7 @@ def _deformed(
 
 
 def _linear_part(
-    warp: Warp, target: Scan, weights: LabelMap, model: Model, settings: Settings
+    warp: Warp, target: ByteImage, weights: LabelMap, model: Model, settings: Settings
 ) -> np.ndarray:
     """The transform nearest to a warp, where the byte target has tissue and the source weight."""
     grid = target.grid.with_spacing(2 * settings.coarse_mm)

@@ -8,7 +8,7 @@ from atlasweave.image.filters import dilate
 from atlasweave.image.grid import Box, Grid, bounding_box, nested, overlap
 from atlasweave.image.resample import rescale_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.learning.unet.layers import UNet
 from atlasweave.learning.unet.sheets import Sheet
 from atlasweave.runtime.threads import thread_map
@@ -20,7 +20,7 @@ _REACH_VOXELS = 4
 _NEGLIGIBLE = 0.01
 
 
-def drawn(scan: Scan, belief: SoftLabels, unet: UNet) -> SoftLabels:
+def drawn(scan: ByteImage, belief: SoftLabels, unet: UNet) -> SoftLabels:
     """The U-Net's probabilities, on the scan's grid. They stay near the belief's structures."""
     grid = scan.grid.with_spacing(unet.spacing_for(scan.grid.spacing_mm))
     belief = belief.resampled(grid)

@@ -7,7 +7,7 @@ import numpy as np
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import Warp
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.learning.unet.layers import Patch, UNet
 from atlasweave.learning.unet.sheets import Maps, Sheet
 
@@ -41,7 +41,7 @@ class Lesson:
     """Where patches lie: on every structure, whether true or only believed."""
 
     @classmethod
-    def of(cls, scan: Scan, belief: SoftLabels, truth: SoftLabels) -> Lesson:
+    def of(cls, scan: ByteImage, belief: SoftLabels, truth: SoftLabels) -> Lesson:
         belief, truth = belief.resampled(scan.grid), truth.resampled(scan.grid)
         places = [scan.grid.to_mm([np.array(scan.grid.shape) // 2])]
         for region in (*belief.regions.values(), *truth.regions.values()):

@@ -8,7 +8,7 @@ import numpy as np
 from atlasweave.image.grid import Grid
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap, ProbabilityMap
 from atlasweave.learning.unet.layers import Patch
 
 _MARGIN_VOXELS = 8
@@ -20,7 +20,7 @@ _LEAST_SPREAD = 25
 class Maps:
     """Each structure's probabilities as bytes, with a margin of zeros into which it may grow."""
 
-    by_index: Mapping[int, Scan]
+    by_index: Mapping[int, ProbabilityMap]
     bounds_mm: np.ndarray
 
     @classmethod
@@ -28,7 +28,9 @@ class Maps:
         maps, grid = {}, belief.grid
         for index, region in belief.regions.items():
             box = grid.grow(region.box, _MARGIN_VOXELS * grid.spacing_mm.min())
-            maps[index] = Scan((255 * region.within(box) + 0.5).astype(np.uint8), grid.crop(box))
+            maps[index] = ProbabilityMap(
+                (255 * region.within(box) + 0.5).astype(np.uint8), grid.crop(box)
+            )
         corners = np.array([own.grid.corners_mm for own in maps.values()]).reshape(-1, 8, 3)
         return cls(maps, np.stack([corners.min(axis=1), corners.max(axis=1)]))
 
@@ -50,7 +52,7 @@ class Maps:
 
 @dataclass(frozen=True, eq=False)
 class Sheet:
-    scan: Scan
+    scan: ByteImage
     beliefs: Maps
     shades: np.ndarray
     """What the network sees for each grey level: its distance from the structures' mean."""
@@ -58,7 +60,7 @@ class Sheet:
     """One voxel, as large as the scan."""
 
     @classmethod
-    def of(cls, scan: Scan, belief: SoftLabels) -> Sheet:
+    def of(cls, scan: ByteImage, belief: SoftLabels) -> Sheet:
         """The belief lies on the scan's grid."""
         weights = belief.total().ravel()[::3]
         counts = np.bincount(scan.voxels.ravel()[::3], weights, 256) + 1e-3

@@ -15,6 +15,7 @@ from atlasweave.image.target import Target
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
+from atlasweave.localisation.atlas_region import fine_image
 from atlasweave.localisation.locate import Location, Search
 from atlasweave.methods.auto.fuse import Aligned, fuse
 from atlasweave.methods.auto.options import AutoOptions
@@ -81,7 +82,7 @@ def _draft_at(
     box = expected_box(target.scan.grid, placed, settings)
     if box is None:
         return None
-    view = View.of(target.scan, box, settings)
+    view = View.of(fine_image(target.scan, box, settings), settings)
     aligner = Aligner(view.fine, settings.medium_mm, LEVELS if options.deformable else ())
     tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)

@@ -9,7 +9,7 @@ from atlasweave.fusion.graph_cut import graph_cut
 from atlasweave.image.filters import dilate
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 
 
 def largest_pieces(belief: SoftLabels, indices: Collection[int]) -> SoftLabels:
@@ -20,7 +20,7 @@ def largest_pieces(belief: SoftLabels, indices: Collection[int]) -> SoftLabels:
     return SoftLabels(belief.grid, belief.regions | kept)
 
 
-def smoothed(belief: SoftLabels, scan: Scan, smoothness: float) -> SoftLabels:
+def smoothed(belief: SoftLabels, scan: ByteImage, smoothness: float) -> SoftLabels:
     """The graph cut's labels, if there is to be one."""
     if not smoothness:
         return belief

@@ -15,7 +15,7 @@ from atlasweave.image.intensity import matched
 from atlasweave.image.offsets import nearest_offsets
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.soft_labels import SoftLabels, label_boxes
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.library.settings import Settings
 from atlasweave.methods.auto.options import AutoOptions
 from atlasweave.methods.auto.regions import AtlasRegion, View, fusion_mm
@@ -74,7 +74,7 @@ def _searches_patches(options: AutoOptions, voters: int) -> bool:
     return voters <= _FEW_VOTERS or options.fine_patches or options.context_weight > 0
 
 
-def regional_dissimilarity(image: Scan, descriptors: np.ndarray, unit_mm: float) -> np.ndarray:
+def regional_dissimilarity(image: ByteImage, descriptors: np.ndarray, unit_mm: float) -> np.ndarray:
     """How unlike the target's `descriptors` an aligned image is around each voxel; at least 1."""
     differences = dissimilarity(self_similarity(image), descriptors)
     return gaussian(differences, 2 * unit_mm / image.grid.spacing_mm) + 1
@@ -84,8 +84,8 @@ def regional_dissimilarity(image: Scan, descriptors: np.ndarray, unit_mm: float)
 class _Level:
     """The target and the aligned atlases, on one grid."""
 
-    scan: Scan
-    images: Sequence[Scan]
+    scan: ByteImage
+    images: Sequence[ByteImage]
     dissimilarities: Sequence[np.ndarray]
     labels: Sequence[LabelMap]
     majority: SoftLabels
@@ -102,7 +102,7 @@ class _Level:
         samples = np.flatnonzero(majority.total() > 0)
         samples = samples[:: len(samples) // _MATCHED_SAMPLES + 1]
 
-        def compare(own: Aligned) -> tuple[Scan, np.ndarray]:
+        def compare(own: Aligned) -> tuple[ByteImage, np.ndarray]:
             image = warp_scan(getattr(own.region.view, name), scan.grid, own.warp)
             image = matched(image, scan, samples)
             return image, regional_dissimilarity(image, descriptors, unit_mm)
@@ -124,7 +124,7 @@ class _Level:
         stencils = [Stencil(offsets, 0, 0.9), Stencil(3 * offsets, blur, 0.9)]
         scales = self._context_scales(start, context_weight)
 
-        def describe(image: Scan, labels: LabelMap) -> Describe:
+        def describe(image: ByteImage, labels: LabelMap) -> Describe:
             patches = Patches(image.voxels, stencils)
             if not scales.any():
                 return patches.at

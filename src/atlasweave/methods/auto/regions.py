@@ -7,12 +7,13 @@ import numpy as np
 
 from atlasweave.alignment.moments import Moments
 from atlasweave.fusion.geodesic import euclidean_distance
-from atlasweave.image.grid import Box, Grid, bounding_box, transform_points
+from atlasweave.image.grid import Box, Grid, transform_points
 from atlasweave.image.resample import rescale_scan
-from atlasweave.image.soft_labels import SoftLabels, label_boxes
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.soft_labels import label_boxes
+from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.settings import Settings
+from atlasweave.localisation.atlas_region import crop_atlas
 
 # As shares of the context's size:
 _MARGIN = 0.16
@@ -25,13 +26,11 @@ _FOCUS_FLOOR = 0.2
 class View:
     """A region as bytes, on the grid that draws boundaries and on the one that fuses atlases."""
 
-    fine: Scan
-    medium: Scan
+    fine: ByteImage
+    medium: ByteImage
 
     @classmethod
-    def of(cls, scan: Scan, box: Box, settings: Settings) -> View:
-        windowed = settings.windowed(scan.crop(box))
-        fine = rescale_scan(windowed, windowed.grid.coarsened(settings.fine_mm))
+    def of(cls, fine: ByteImage, settings: Settings) -> View:
         return cls(fine, rescale_scan(fine, fine.grid.coarsened(fusion_mm(settings))))
 
 
@@ -62,7 +61,7 @@ class AtlasRegion:
         def placed(name: str) -> tuple[np.ndarray, Grid]:
             return arrays[name], Grid(arrays[name].shape, arrays[f"{name}_affine"])
 
-        view = View(Scan(*placed("fine")), Scan(*placed("medium")))
+        view = View(ByteImage(*placed("fine")), ByteImage(*placed("medium")))
         return cls(atlas, view, LabelMap(*placed("labels")), LabelMap(*placed("focus")), arrays)
 
     @property
@@ -112,16 +111,13 @@ def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
 
 
 def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
-    scan, original = atlas.scan(), atlas.labels()
-    labelled = bounding_box(original.voxels) or scan.grid.whole
-    box = scan.grid.grow(labelled, _margin_mm(settings))
-    view, soft = View.of(scan, box, settings), SoftLabels.of(original.crop(box))
-    labels = soft.resampled(view.fine.grid).labels()
+    cropped = crop_atlas(atlas, settings, _margin_mm(settings))
+    view, labels = View.of(cropped.image, settings), cropped.labels
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
-    covered = soft.resampled(coarse).total() > 0
+    covered = cropped.original_labels.resampled(coarse).total() > 0
     points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
     focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.context_mm)
-    volumes: dict[str, Scan | LabelMap] = {
+    volumes: dict[str, ByteImage | LabelMap] = {
         "fine": view.fine,
         "medium": view.medium,
         "labels": labels,

@@ -12,7 +12,7 @@ from atlasweave.alignment.descriptors import self_similarity
 from atlasweave.alignment.moments import Moments, fit_moments, stack_regularisation
 from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import ByteImage, LabelMap, ProbabilityMap
 from atlasweave.library.settings import Settings
 from atlasweave.methods.auto.fuse import REGIONAL_SHARPNESS, regional_dissimilarity
 from atlasweave.methods.auto.regions import Placed
@@ -34,7 +34,7 @@ class _Opinion(NamedTuple):
 
 
 def revisit(
-    scan: Scan,
+    scan: ByteImage,
     estimate: SoftLabels,
     placed: Sequence[Placed],
     indices: Collection[int],
@@ -61,7 +61,7 @@ def _votes(visits: Sequence[_Visit], placed: Sequence[Placed]) -> list[Region | 
 class _Visit:
     """The surroundings of one structure, on a grid of its own scale."""
 
-    def __init__(self, scan: Scan, estimate: Region, index: int, settings: Settings) -> None:
+    def __init__(self, scan: ByteImage, estimate: Region, index: int, settings: Settings) -> None:
         peak = estimate.values.max()
         body = (estimate.values >= peak / 2).astype(np.uint16)
         self._index, self._regularisation = index, stack_regularisation(scan.grid, 1.0)
@@ -84,7 +84,9 @@ class _Visit:
         box, moments = found
         around = region.labels.grid.grow(box, 1.5 * self._margin_mm)
         source = region.view.fine.crop(around)
-        mask = Scan((region.labels.voxels[around] == self._index) * np.uint8(255), source.grid)
+        mask = ProbabilityMap(
+            (region.labels.voxels[around] == self._index) * np.uint8(255), source.grid
+        )
         source = rescale_scan(source, source.grid.coarsened(unit_mm))
         start = fit_moments(
             self._moments, moments, start=atlas.affine, regularisation=self._regularisation

@@ -13,7 +13,7 @@ from atlasweave.image.intensity import sample_of, to_bytes
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.image.volumes import OUTSIDE, ByteImage, LabelMap
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
@@ -35,9 +35,9 @@ _MARGIN = 0.15
 class Aligned:
     """Bytes and labels, all on one grid. The atlases come nearest first."""
 
-    target: Scan
+    target: ByteImage
     names: tuple[str, ...]
-    scans: list[Scan]
+    scans: list[ByteImage]
     labels: list[LabelMap]
 
 
@@ -45,7 +45,7 @@ class Aligned:
 class _Cutout:
     """An atlas around its labels, as bytes at the library's fine voxel size."""
 
-    scan: Scan
+    scan: ByteImage
     labels: LabelMap
     corners_mm: np.ndarray
     """Of the labels' box."""
@@ -68,7 +68,7 @@ class _Cutout:
         stored = atlas.derived("patch-region", recipe, cut)
         grid = Grid(stored["voxels"].shape, stored["affine"].copy())
         corners_mm = stored["corners_mm"].copy()
-        return cls(Scan(stored["voxels"], grid), LabelMap(stored["labels"], grid), corners_mm)
+        return cls(ByteImage(stored["voxels"], grid), LabelMap(stored["labels"], grid), corners_mm)
 
 
 def align(library: Library, target: Target, options: PatchOptions) -> Aligned | None:
@@ -95,7 +95,7 @@ def align(library: Library, target: Target, options: PatchOptions) -> Aligned | 
         options.atlases or len(affines),
     )
 
-    def move(n: int) -> tuple[Scan, LabelMap]:
+    def move(n: int) -> tuple[ByteImage, LabelMap]:
         cutout, warp = _Cutout.of(library.atlases[n], settings), Warp(affines[n])
         own = rescale_scan(cutout.scan, cutout.scan.grid.coarsened(voxel_mm))
         moved, labels = warp_scan(own, grid, warp), warp_labels(cutout.labels, grid, warp)
@@ -171,13 +171,13 @@ def _landmark_affine(atlas: Atlas, target: Target, folder: Path) -> np.ndarray:
     return fit_affine(pairs, prior=prior, regularisation_mm=0.05 * spread_mm)
 
 
-def _thumbnail(atlas: Atlas, settings: Settings) -> Scan:
+def _thumbnail(atlas: Atlas, settings: Settings) -> ByteImage:
     """The cutout, coarse: unlike the whole scan, it is windowed as the target's region is."""
     scan = _Cutout.of(atlas, settings).scan
     return rescale_scan(scan, scan.grid.coarsened(settings.coarse_mm))
 
 
-def _matched(scan: Scan, labels: LabelMap, target: Scan) -> Scan:
+def _matched(scan: ByteImage, labels: LabelMap, target: ByteImage) -> ByteImage:
     """Stretch an atlas's intensities to the target's, over what both cover."""
     covered = sample_of(labels.voxels) != OUTSIDE
     if not covered.any():

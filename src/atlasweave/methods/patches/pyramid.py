@@ -15,7 +15,7 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets
 from atlasweave.image.resample import warp_labels, warp_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.image.volumes import OUTSIDE, ByteImage, LabelMap
 from atlasweave.library.settings import Settings
 from atlasweave.methods.patches.atlases import Aligned
 from atlasweave.methods.patches.options import CoordinateOptions, PatchOptions
@@ -26,11 +26,11 @@ _FIRST_RADIUS = 2
 
 Place = Callable[[Grid, np.ndarray], tuple[np.ndarray, np.ndarray, float]]
 """The spatial context of (n, 3) voxels of a level: as the last three fields of `Samples`."""
-Context = Callable[[Scan, SoftLabels], Place]
+Context = Callable[[ByteImage, SoftLabels], Place]
 """A kind of spatial context. It takes a scan at native resolution and its labels on any grid."""
 
 
-def coordinate_context(scan: Scan, _: SoftLabels) -> Place:
+def coordinate_context(scan: ByteImage, _: SoftLabels) -> Place:
     step_mm = float(scan.grid.extent_mm.max()) / 255
     corner_mm = scan.grid.corners_mm.min(axis=0)
 
@@ -42,7 +42,7 @@ def coordinate_context(scan: Scan, _: SoftLabels) -> Place:
 
 
 def distance_context(*, reach_mm: float, erosion_mm: float, gamma: float | None) -> Context:
-    def measure(scan: Scan, soft: SoftLabels) -> Place:
+    def measure(scan: ByteImage, soft: SoftLabels) -> Place:
         labels = soft.resampled(scan.grid).labels()
         near = nearness(scan, labels, reach_mm=reach_mm, erosion_mm=erosion_mm, gamma=gamma)
 
@@ -125,7 +125,7 @@ class Pyramid:
 
         return list(zip(*tracked_map("Describing atlases", of_atlas, range(count)), strict=True))
 
-    def samples(self, scan: Scan, place: Place, grid: Grid, voxels: np.ndarray) -> Samples:
+    def samples(self, scan: ByteImage, place: Place, grid: Grid, voxels: np.ndarray) -> Samples:
         stencil = stencil_of(grid, self.options)
         patches = Patches(_reduced(scan, grid).voxels, [stencil]).at(voxels)
         return Samples(patches[:, : len(stencil.offsets)], *place(grid, voxels))
@@ -183,13 +183,13 @@ def _at_least_one(radius: int, grid: Grid) -> np.ndarray:
     return np.maximum(radii(radius, grid), 1)
 
 
-def _reduced(scan: Scan, grid: Grid) -> Scan:
+def _reduced(scan: ByteImage, grid: Grid) -> ByteImage:
     """A level of the Gaussian pyramid."""
     if grid is scan.grid:
         return scan
     sigma = 0.4 * np.sqrt(np.maximum((grid.spacing_mm / scan.grid.spacing_mm) ** 2 - 1, 0))
-    smooth = warp_scan(Scan(gaussian(scan.voxels, sigma), scan.grid), grid).voxels
-    return Scan((smooth + 0.5).astype(np.uint8), grid)
+    smooth = warp_scan(ByteImage(gaussian(scan.voxels, sigma), scan.grid), grid).voxels
+    return ByteImage((smooth + 0.5).astype(np.uint8), grid)
 
 
 def _labels_on(labels: LabelMap, grid: Grid) -> LabelMap:

@@ -1,0 +1,39 @@
+"""An atlas, cut down to its labels and their surroundings."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.image.grid import Box, bounding_box
+from atlasweave.image.resample import rescale_scan
+from atlasweave.image.soft_labels import SoftLabels
+from atlasweave.image.volumes import ByteImage, LabelMap, Scan
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.settings import Settings
+
+
+@dataclass(frozen=True, eq=False)
+class CroppedAtlas:
+    """Bytes and structure indices, at the library's fine voxel size."""
+
+    image: ByteImage
+    labels: LabelMap
+    original_labels: SoftLabels
+    """At the atlas's own voxel size."""
+    corners_mm: np.ndarray
+    """Of the labels' box."""
+
+
+def crop_atlas(atlas: Atlas, settings: Settings, margin_mm: float) -> CroppedAtlas:
+    scan, labels = atlas.scan(), atlas.labels()
+    labelled = bounding_box(labels.voxels) or scan.grid.whole
+    box = scan.grid.grow(labelled, margin_mm)
+    image, soft = fine_image(scan, box, settings), SoftLabels.of(labels.crop(box))
+    corners_mm = scan.grid.crop(labelled).corners_mm
+    return CroppedAtlas(image, soft.resampled(image.grid).labels(), soft, corners_mm)
+
+
+def fine_image(scan: Scan, box: Box, settings: Settings) -> ByteImage:
+    """A part of a scan, windowed by itself, at the library's fine voxel size."""
+    windowed = settings.windowed(scan.crop(box))
+    return rescale_scan(windowed, windowed.grid.coarsened(settings.fine_mm))
