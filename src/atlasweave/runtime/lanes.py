@@ -11,8 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from atlasweave.runtime.vector_code import INT32, call_llvm, shuffle, vector_pointer
 
 Lanes = Any
 """What `load` gives. It has `+`, `-`, `*` and `min`."""
@@ -20,7 +21,6 @@ Lanes = Any
 LANES = 16
 RUN = 8
 
-_INT32 = ir.IntType(32)
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)
 
 
@@ -32,18 +32,6 @@ class _LanesType(types.Type):
 _LANES = _LanesType()
 register_model(_LanesType)(lambda manager, kind: models.PrimitiveModel(manager, kind, _VECTOR))
 _operation: Callable[..., Callable[..., Any]] = intrinsic
-
-
-def vector_pointer(context: Any, builder: Any, kind: Any, array: Any, at: Any, width: int) -> Any:
-    """For intrinsics: the address of `width` values, from a flat offset on."""
-    address = builder.gep(context.make_array(kind)(context, builder, array).data, [at])
-    vector = ir.VectorType(context.get_data_type(kind.dtype), width)
-    return builder.bitcast(address, vector.as_pointer())
-
-
-def _shuffle(builder: Any, first: Any, second: Any, order: list[int]) -> Any:
-    mask = ir.Constant(ir.VectorType(_INT32, len(order)), order)
-    return builder.shuffle_vector(first, second, mask)
 
 
 @_operation
@@ -70,15 +58,14 @@ def store(_: Any, array: Any, at: Any, values: Any) -> Any:
 @_operation
 def repeated(_: Any, value: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        single = builder.insert_element(ir.Constant(_VECTOR, None), arguments[0], _INT32(0))
-        return _shuffle(builder, single, single, [0] * LANES)
+        single = builder.insert_element(ir.Constant(_VECTOR, None), arguments[0], INT32(0))
+        return shuffle(builder, single, single, [0] * LANES)
 
     return _LANES(types.float32), emit
 
 
 def _call(builder: Any, name: str, arguments: Any) -> Any:
-    kind, name = ir.FunctionType(_VECTOR, [_VECTOR] * len(arguments)), f"llvm.{name}.v{LANES}f32"
-    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
+    return call_llvm(builder, f"{name}.v{LANES}f32", _VECTOR, arguments)
 
 
 @_operation
@@ -100,11 +87,11 @@ def where_less(_: Any, first: Any, second: Any, chosen: Any, otherwise: Any) -> 
     return _LANES(_LANES, _LANES, _LANES, _LANES), emit
 
 
-def _turned(builder: Any, block: list[Any]) -> list[Any]:
+def _transposed(builder: Any, block: list[Any]) -> list[Any]:
     """The transpose of RUN vectors of RUN values."""
     for bit in (1, 2, 4):  # swap this bit of each value's row and column
         block = [
-            _shuffle(
+            shuffle(
                 builder,
                 block[row & ~bit],
                 block[row | bit],
@@ -120,8 +107,8 @@ def _mover(*, into_lanes: bool) -> Callable[..., None]:
         array, starts, at, lanes, lanes_at = arguments
         table = context.make_array(signature.args[1])(context, builder, starts).data
 
-        def run(kind: Any, own: Any, first: Any, second: Any) -> Any:
-            return vector_pointer(context, builder, kind, own, builder.add(first, second), RUN)
+        def run(kind: Any, values: Any, first: Any, second: Any) -> Any:
+            return vector_pointer(context, builder, kind, values, builder.add(first, second), RUN)
 
         for half in range(0, LANES, RUN):
             offsets = (builder.load(builder.gep(table, [at.type(half + n)])) for n in range(RUN))
@@ -131,7 +118,7 @@ def _mover(*, into_lanes: bool) -> Callable[..., None]:
                 for n in range(RUN)
             ]
             sources, targets = (runs, rows) if into_lanes else (rows, runs)
-            block = _turned(builder, [builder.load(pointer, align=4) for pointer in sources])
+            block = _transposed(builder, [builder.load(pointer, align=4) for pointer in sources])
             for values, pointer in zip(block, targets, strict=True):
                 builder.store(values, pointer, align=4)
 

@@ -12,17 +12,14 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from atlasweave.runtime.lanes import vector_pointer
-
-_INT32 = ir.IntType(32)
+from atlasweave.runtime.vector_code import INT32, call_llvm, shuffle, vector_pointer
 
 
 def _joined(builder: Any, parts: list[Any]) -> Any:
     while len(parts) > 1:
-        count = 2 * parts[0].type.count
-        order = ir.Constant(ir.VectorType(_INT32, count), list(range(count)))
+        order = range(2 * parts[0].type.count)
         pairs = zip(parts[::2], parts[1::2], strict=True)
-        parts = [builder.shuffle_vector(first, second, order) for first, second in pairs]
+        parts = [shuffle(builder, first, second, order) for first, second in pairs]
     return parts[0]
 
 
@@ -34,7 +31,7 @@ def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
             offsets = cgutils.unpack_tuple(builder, at) if is_tuple else [at]
             pointers = [vector_pointer(context, builder, kind, array, at, width) for at in offsets]
             runs = [builder.load(pointer, align=1) for pointer in pointers]
-            return builder.zext(_joined(builder, runs), ir.VectorType(_INT32, width * len(runs)))
+            return builder.zext(_joined(builder, runs), ir.VectorType(INT32, width * len(runs)))
 
         difference = builder.sub(widened(0), widened(2))
         wide = difference.type
@@ -43,9 +40,7 @@ def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
         else:
             negative = builder.icmp_signed("<", difference, ir.Constant(wide, None))
             terms = builder.select(negative, builder.neg(difference), difference)
-        name = f"llvm.vector.reduce.add.v{wide.count}i32"
-        add = cgutils.get_or_insert_function(builder.module, ir.FunctionType(_INT32, [wide]), name)
-        return builder.call(add, [terms])
+        return call_llvm(builder, f"vector.reduce.add.v{wide.count}i32", INT32, [terms])
 
     def distance(_: Any, first: Any, first_at: Any, second: Any, second_at: Any) -> Any:
         is_tuple = isinstance(first_at, types.BaseTuple)
@@ -59,5 +54,4 @@ def _byte_distance(width: int, *, squared: bool) -> Callable[..., int]:
 # 2 or 4 offsets, it sums over that many runs.
 absolute_distance_16 = _byte_distance(16, squared=False)
 absolute_distance_32 = _byte_distance(32, squared=False)
-squared_distance_16 = _byte_distance(16, squared=True)
 squared_distance_32 = _byte_distance(32, squared=True)
