@@ -62,8 +62,17 @@ class LabelMap(Volume):
 
 @dataclass(frozen=True)
 class Structure:
-    """What a label id stands for."""
+    """An anatomical structure, and the label values that stand for it."""
 
     id: int
+    """The label value of the voxels that belong to it alone."""
     name: str
     colour: tuple[int, int, int] | None = None
+    aliases: tuple[str, ...] = ()
+    """Other names that files may give it, such as those that it had before a `rename`."""
+    overlap_values: tuple[int, ...] = ()
+    """A label value for each distinct combination of structures that it shares voxels with."""
+
+    @property
+    def values(self) -> frozenset[int]:
+        return frozenset((self.id, *self.overlap_values))
