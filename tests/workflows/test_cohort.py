@@ -11,7 +11,7 @@ from formats.samples import save_series
 import atlasweave
 from atlasweave import InputError, SomeScansFailed
 from atlasweave.methods import auto
-from atlasweave.results.receipts import publishing
+from atlasweave.results.folder import publishing
 
 
 @pytest.fixture

@@ -1,9 +1,7 @@
 """What is known of each labelled scan, and the table of them all."""
 
-import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +9,7 @@ import numpy as np
 from atlasweave.formats.tables import write_csv
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import Scan, Structure
-from atlasweave.library.arrays import UNREADABLE
+from atlasweave.results.json_files import read_typed, write_typed
 
 RECORDS = "records"
 
@@ -41,6 +39,20 @@ class ScanRecord:
     structures: tuple[Measurement, ...]
     corrected: bool = False
     """A person has changed the labels since, and the measurements are of their version."""
+    channel: int | None = None
+    series: str | None = None
+    """With `channel`, what was picked from the scan's file or folder."""
+    same_as_atlas: str | None = None
+    """The atlas that has this scan's very voxels, if the library has one."""
+    failure: str | None = None
+    """Why the latest run failed on this scan. The other fields are then an earlier run's."""
+
+    @property
+    def warnings(self) -> tuple[str, ...]:
+        """The doubts, led by the failure if there is one."""
+        if self.failure is None:
+            return self.doubts
+        return f"Out of date, as the latest run failed on this scan: {self.failure}", *self.doubts
 
 
 def measure(
@@ -72,27 +84,21 @@ def picture_name(name: str) -> str:
     return f"{RECORDS}/{name}.jpg"
 
 
-def write_record(folder: Path, record: ScanRecord, picture: bytes) -> None:
+def write_record(folder: Path, record: ScanRecord, picture: bytes | None = None) -> None:
     (folder / RECORDS).mkdir(exist_ok=True)
-    text = json.dumps(asdict(record), indent=1)
-    (folder / record_name(record.name)).write_text(text, encoding="utf-8")
-    (folder / picture_name(record.name)).write_bytes(picture)
+    write_typed(folder / record_name(record.name), record)
+    if picture is not None:
+        (folder / picture_name(record.name)).write_bytes(picture)
 
 
-def read_record(path: Path) -> ScanRecord:
-    fields = json.loads(path.read_text(encoding="utf-8"))
-    fields["structures"] = [Measurement(**own) for own in fields["structures"]]
-    fields |= {name: tuple(own) for name, own in fields.items() if isinstance(own, list)}
-    return ScanRecord(**fields)
+def read_record(folder: Path, name: str) -> ScanRecord | None:
+    return read_typed(folder / record_name(name), ScanRecord)
 
 
 def read_records(folder: Path) -> list[ScanRecord]:
     """The records of all label maps in an output folder, from this run and earlier ones."""
-    records = []
-    for path in (folder / RECORDS).glob("*.json"):
-        with suppress(*UNREADABLE):  # somebody else's file
-            records.append(read_record(path))
-    present = [record for record in records if (folder / record.labels_file).is_file()]
+    records = (read_typed(path, ScanRecord) for path in (folder / RECORDS).glob("*.json"))
+    present = [record for record in records if record and (folder / record.labels_file).is_file()]
     return sorted(present, key=lambda record: record.name)
 
 
@@ -101,12 +107,12 @@ def write_cohort_table(path: Path, records: Sequence[ScanRecord]) -> None:
     rows = [
         (
             record.name,
-            *asdict(own).values(),
+            *astuple(measurement),
             "corrected" if record.corrected else record.method,
-            " ".join(record.doubts),
+            " ".join(record.warnings),
         )
         for record in records
-        for own in record.structures
+        for measurement in record.structures
     ]
     write_csv(path, (*header, "method", "doubts"), rows)
 

@@ -16,7 +16,8 @@ from atlasweave.formats.structures import write_itksnap_labels
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
-from atlasweave.results.receipts import RECEIPTS, Receipt, output_folder, protect_inputs
+from atlasweave.results.checksums import CHECKSUMS, FileGroup
+from atlasweave.results.folder import output_folder, protect_inputs
 from atlasweave.results.records import ScanRecord, picture_name, read_records, write_cohort_table
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
@@ -51,7 +52,7 @@ def segment_cohort(
         outcomes = over_scans(delivery.library, delivery, requests, failed)
         if all(outcome.status == "failed" for outcome in outcomes):
             return outcomes, ()
-        with exclusive(delivery.folder / RECEIPTS):
+        with exclusive(delivery.folder / CHECKSUMS):
             notes = write_overview(delivery, write_report)
         _write_run_record(delivery, outcomes, started, time.perf_counter() - clock)
     return outcomes, notes
@@ -103,7 +104,7 @@ def write_overview(delivery: Delivery, write_report: ReportWriter) -> tuple[str,
     notes = []
     for name, write in writers.items():
         try:
-            with Receipt.of(folder, name).renewed({}, overwrite=delivery.overwrite) as draft:
+            with FileGroup.of(folder, name).replacing(overwrite=delivery.overwrite) as draft:
                 write(draft / name)
         except InputError as error:
             notes.append(str(error))

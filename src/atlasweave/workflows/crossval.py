@@ -15,7 +15,7 @@ from atlasweave.formats.files import listed
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
 from atlasweave.methods.registry import DEFAULT_PRESET, Method, choose_method
 from atlasweave.report.outputs import COMPARISON, write_comparison
-from atlasweave.results.receipts import output_folder, publishing
+from atlasweave.results.folder import output_folder, publishing
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import cluster_threads, spread
 from atlasweave.workflows.build import checked_dataset, store_cases

@@ -15,7 +15,8 @@ from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
 from atlasweave.methods.registry import Method
-from atlasweave.results.receipts import Receipt
+from atlasweave.results.checksums import FileGroup
+from atlasweave.results.origin import Origin
 from atlasweave.results.records import (
     ScanRecord,
     measure,
@@ -57,7 +58,7 @@ class Delivery:
 
     def __call__(self, request: Request) -> Outcome:
         inputs = read_inputs(request, self.library, self.options)
-        receipt = Receipt.of(self.folder, f"scan {folded(request.name)}")
+        receipt = FileGroup.of(self.folder, f"scan {folded(request.name)}")
         facts = {
             "source": digest(request.source.resolve()) if isinstance(request.source, Path) else "",
             "scan": inputs.fingerprint,
@@ -65,14 +66,17 @@ class Delivery:
         }
         current = []
         if not self.overwrite:
-            if all(receipt.facts.get(key, facts[key]) != facts[key] for key in ("source", "scan")):
+            if all(
+                (getattr(receipt.origin, key) or facts[key]) != facts[key]
+                for key in ("source", "scan")
+            ):
                 self._refuse_namesake(request.name)
             if corrected := self._corrected_file(receipt, request.name):
                 return self._keep(receipt, inputs, corrected)
-            if all(receipt.facts.get(key) == facts[key] for key in ("scan", "recipe")):
+            if all(getattr(receipt.origin, key) == facts[key] for key in ("scan", "recipe")):
                 current = receipt.intact()
             if set(self.files_of(request.name)) <= set(current):
-                record = read_record(self.folder / record_name(request.name))
+                record = read_record(self.folder, request.name)
                 return Outcome(request.name, "up to date", record)
             receipt.refuse_foreign(self.files_of(request.name))
         return self._write(receipt, inputs, facts, current)
@@ -93,12 +97,16 @@ class Delivery:
         return digest(self.library.fingerprint, self.method.fingerprint)
 
     def _write(
-        self, receipt: Receipt, inputs: Inputs, facts: dict[str, str], keep: list[str]
+        self, receipt: FileGroup, inputs: Inputs, facts: dict[str, str], keep: list[str]
     ) -> Outcome:
         name, like, structures = inputs.name, inputs.loaded, list(self.library.labelled.values())
         writers = {kind: _writer(kind, like) for kind in self.formats}
         labelled = label_scan(inputs, self.library, self.method)
-        with receipt.renewed(facts, overwrite=self.overwrite, keep=keep) as draft:
+        with receipt.replacing(
+            Origin(facts["source"], facts["scan"], facts["recipe"]),
+            overwrite=self.overwrite,
+            keep=keep,
+        ) as draft:
             write_labels(draft / labelled.record.labels_file, labelled.labels, like, structures)
             for kind, write in writers.items():
                 write(draft / _extra_name(kind, name), labelled.labels, like, structures)
@@ -114,11 +122,11 @@ class Delivery:
             fix = "Rename the scan, choose another folder, or pass --overwrite"
             raise Refusal(path, "holds the labels of another scan of this name", fix)
 
-    def _corrected_file(self, receipt: Receipt, name: str) -> str | None:
+    def _corrected_file(self, receipt: FileGroup, name: str) -> str | None:
         names = _label_files(name).values()
         return next((n for n in names if n in receipt.files and receipt.is_foreign(n)), None)
 
-    def _keep(self, receipt: Receipt, inputs: Inputs, corrected: str) -> Outcome:
+    def _keep(self, receipt: FileGroup, inputs: Inputs, corrected: str) -> Outcome:
         """Leave a person's work alone, and let the other formats, table and report show it."""
         path, scan, known = self.folder / corrected, inputs.loaded.scan, self.library.structures
         try:
@@ -138,9 +146,9 @@ class Delivery:
         note = f"{corrected} was corrected, and is kept (--overwrite replaces it)"
         record = ScanRecord(inputs.name, corrected, self.method.name, (), (), (), 0, measurements)
         record = replace(record, notes=(note,), corrected=True)
-        facts = {**receipt.facts, "recipe": "", "correction": file_hash(path)}
-        current = receipt.intact() if facts == receipt.facts else []
-        with receipt.renewed(facts, overwrite=False, keep=receipt.files) as draft:
+        origin = replace(receipt.origin, recipe="", correction=file_hash(path) or "")
+        current = receipt.intact() if origin == receipt.origin else []
+        with receipt.replacing(origin, overwrite=False, keep=receipt.files) as draft:
             for kind, name in _label_files(inputs.name).items():
                 is_wanted = kind in self.formats or name in receipt.files
                 if is_wanted and name not in current and not receipt.is_foreign(name):

@@ -10,7 +10,7 @@ from atlasweave.formats.scans import find_scans, read_scan
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
 from atlasweave.report.overlay import draw_overlay, overlay_jpeg, with_legend
 from atlasweave.report.pages import write_segment_report
-from atlasweave.results.receipts import publishing
+from atlasweave.results.folder import publishing
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.build import build_library
 from atlasweave.workflows.cohort import segment_cohort

@@ -18,7 +18,7 @@ from atlasweave.formats.structures import ignore_id, structures_for
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
-from atlasweave.results.receipts import publishing
+from atlasweave.results.folder import publishing
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 

@@ -12,7 +12,7 @@ from atlasweave.image.target import Target
 from atlasweave.matching.match import PRESETS, Match, canonical_indices
 from atlasweave.matching.pairing import MatchOptions, pair
 from atlasweave.report.match_picture import draw_matches
-from atlasweave.results.receipts import publishing
+from atlasweave.results.folder import publishing
 from atlasweave.runtime.threads import thread_map
 
 _DEFAULT_OPTIONS = PRESETS["default"]

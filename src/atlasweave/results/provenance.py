@@ -1,0 +1,59 @@
+"""Whether a label map in a result folder is a fair sample of what the model can do."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from atlasweave.image.volumes import Structure
+from atlasweave.results.checksums import FileGroup
+from atlasweave.results.origin import labels_fingerprint
+from atlasweave.results.records import ScanRecord, read_record
+from atlasweave.results.scan_files import (
+    EXTRA_FORMATS,
+    LABELS_ENDING,
+    label_maps_in,
+    read_on_grid,
+    scan_group,
+)
+from atlasweave.runtime.errors import InputError
+
+type Provenance = Literal["model", "corrected", "atlas"]
+
+
+def provenance_of(path: Path) -> Provenance | None:
+    """Where the labels in a file come from; None if `segment` did not write that file.
+
+    They are `corrected` if a person edited this file or the one that it was made from, whether
+    or not `segment` has run since. They are `atlas` if the library held this very scan.
+    """
+    path = Path(path).absolute()
+    places = [(path.parent, LABELS_ENDING)]
+    if ending := EXTRA_FORMATS.get(path.parent.name):
+        places.append((path.parent.parent, ending))
+    for folder, ending in places:
+        name, file = path.name.removesuffix(ending), path.relative_to(folder).as_posix()
+        group = scan_group(folder, name)
+        if file in label_maps_in(group):
+            record = read_record(folder, name)
+            if group.origin.correction or _is_edited(group, file, record):
+                return "corrected"
+            return "atlas" if record and _is_atlas(group, record) else "model"
+    return None
+
+
+def _is_edited(group: FileGroup, file: str, record: ScanRecord | None) -> bool:
+    if not group.is_foreign(file):
+        return False
+    if record and (grid := group.origin.grid):
+        known = [Structure(structure.id, structure.name) for structure in record.structures]
+        with suppress(InputError):
+            labels = read_on_grid(group.folder / file, grid, known)
+            return labels_fingerprint(labels.voxels) != group.origin.labels
+    return True
+
+
+def _is_atlas(group: FileGroup, record: ScanRecord) -> bool:
+    if group.origin.library:
+        return record.same_as_atlas is not None
+    # Release 0.2.0 did not compare voxels. It lists the atlas that fits best first.
+    return record.atlases_used[:1] == (record.name,)

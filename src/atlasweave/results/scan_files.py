@@ -1,0 +1,45 @@
+"""Where one scan's files lie in an output folder, and reading its label maps back."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import folded
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import LoadedScan
+from atlasweave.image.grid import Grid
+from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.results.checksums import FileGroup
+
+NIFTI = "nifti"
+LABELS_ENDING = ".nii.gz"
+EXTRA_FORMATS = {"nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".dcm", "rtstruct": ".dcm"}
+"""Each goes into a subfolder of its name, with this ending."""
+
+
+def scan_group(folder: Path, name: str) -> FileGroup:
+    return FileGroup.of(folder, f"scan {folded(name)}")
+
+
+def label_files(name: str) -> dict[str, str]:
+    """Where a scan's labels would lie, by format."""
+    extras = {kind: f"{kind}/{name}{ending}" for kind, ending in EXTRA_FORMATS.items()}
+    return {NIFTI: name + LABELS_ENDING} | extras
+
+
+def label_maps_in(group: FileGroup) -> list[str]:
+    """The label maps that were written for a scan and are still there, with NIfTI first."""
+    folders = "", *EXTRA_FORMATS
+    names = [name for each in folders for name in group.files if name.rpartition("/")[0] == each]
+    return [name for name in names if (group.folder / name).exists()]
+
+
+def probability_name(name: str, label: int) -> str:
+    return f"probabilities/{name}/{label}{LABELS_ENDING}"
+
+
+def read_on_grid(path: Path, grid: Grid, known: Sequence[Structure]) -> LabelMap:
+    """A label map on its scan's grid, without the scan. An editor may have cropped or turned it."""
+    blank = Scan(np.broadcast_to(np.float32(0), grid.shape), grid)
+    return read_labels(path, on=LoadedScan(blank), known=known).labels
