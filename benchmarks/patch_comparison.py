@@ -93,12 +93,12 @@ class Auditor:
             self.seconds += seconds
         return found
 
-    def fusion(self, questions, target, atlases, **options):
-        votes = global_fusion(questions, target, atlases, **options)
-        step = -(-len(questions.voxels) // 1000)
+    def fusion(self, query_voxels, target, atlases, **options):
+        votes = global_fusion(query_voxels, target, atlases, **options)
+        step = -(-len(query_voxels.voxels) // 1000)
         fewer = replace(target, patches=target.patches[::step], context=target.context[::step])
         options["recall"] = 1
-        seconds, exact = timed(global_fusion, questions.thinned(1000), fewer, atlases, **options)
+        seconds, exact = timed(global_fusion, query_voxels.thinned(1000), fewer, atlases, **options)
         self.agreements.append(np.mean(exact.labels[:, 0] == votes.labels[::step, 0]))
         self.seconds += seconds
         return votes

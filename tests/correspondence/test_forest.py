@@ -86,9 +86,9 @@ def test_the_root_takes_the_best_evenly_spaced_threshold(classes, regression, se
 
     responses = [slow_responses(feature, POINTS) for feature in stump.features]
     best = min(
-        cost(own < threshold)
-        for own in responses
-        for threshold in np.linspace(own.min(), own.max() + 1, 17)[1:-1]
+        cost(response < threshold)
+        for response in responses
+        for threshold in np.linspace(response.min(), response.max() + 1, 17)[1:-1]
     )
     feature, threshold, _ = stump.nodes[0]
     assert cost(responses[feature] < threshold) == pytest.approx(best)
@@ -99,24 +99,24 @@ def test_leaves_hold_the_histogram_of_their_voxels(classes):
     tree = train_forest(IMAGE, classes, settings)
     (leaves,) = tree.leaves(settings.box_means(IMAGE), POINTS)
     for leaf in np.unique(leaves):
-        own, counts = np.unique(classes.ravel()[leaves == leaf], return_counts=True)
+        labels, counts = np.unique(classes.ravel()[leaves == leaf], return_counts=True)
         entries = slice(tree.starts[leaf], tree.starts[leaf + 1])
         assert counts.sum() >= 6
-        assert np.array_equal(tree.classes[entries], own)
+        assert np.array_equal(tree.classes[entries], labels)
         np.testing.assert_allclose(tree.values[entries], counts / counts.sum(), rtol=1e-6)
 
 
 def test_votes_are_mean_posteriors(forest, classes):
     image, groups = SETTINGS.box_means(IMAGE), POINTS[:600].reshape(-1, 6, 3)
     winners, shares = forest.vote(image, groups, keep=3)
-    for group, own_winners, own_shares in zip(groups, winners, shares, strict=True):
+    for group, group_winners, group_shares in zip(groups, winners, shares, strict=True):
         total = np.zeros(classes.max() + 1)
         for leaf in forest.leaves(image, group).ravel():
             entries = slice(forest.starts[leaf], forest.starts[leaf + 1])
             total[forest.classes[entries]] += forest.values[entries] / 18
-        np.testing.assert_allclose(own_shares, np.sort(total)[::-1][:3], atol=1e-6)
-        voted = own_shares > 0
-        np.testing.assert_allclose(own_shares[voted], total[own_winners[voted]], atol=1e-6)
+        np.testing.assert_allclose(group_shares, np.sort(total)[::-1][:3], atol=1e-6)
+        voted = group_shares > 0
+        np.testing.assert_allclose(group_shares[voted], total[group_winners[voted]], atol=1e-6)
 
 
 def test_a_pose_undoes_a_turn(classes):

@@ -22,8 +22,8 @@ def blobs(shape, seed=0, noise=0.05):
 
 def purity(indices, regions):
     _, dense = np.unique(indices, return_inverse=True)
-    own = Supervoxels(dense.astype(np.int32), Grid.regular(indices.shape, 1))
-    return (own.majority(regions.astype(np.uint8))[own.indices] == regions).mean()
+    supervoxels = Supervoxels(dense.astype(np.int32), Grid.regular(indices.shape, 1))
+    return (supervoxels.majority(regions.astype(np.uint8))[supervoxels.indices] == regions).mean()
 
 
 def test_documented_example():
@@ -80,14 +80,14 @@ def test_neither_threads_nor_intensity_scale_matter():
 
 def test_centres_samples_and_majorities():
     voxels, _ = blobs((12, 14, 16))
-    own = Supervoxels.of(Scan(voxels, Grid.regular(voxels.shape, (2, 1, 1), 5)), 6)
-    numbers = np.arange(len(own.sizes))
-    centres = ndimage.center_of_mass(np.ones(voxels.shape), own.indices, numbers)
-    np.testing.assert_allclose(own.centres_mm, own.grid.to_mm(centres))
-    assert np.all(own.indices[tuple(own.sample(5).T)] == numbers)
+    supervoxels = Supervoxels.of(Scan(voxels, Grid.regular(voxels.shape, (2, 1, 1), 5)), 6)
+    numbers = np.arange(len(supervoxels.sizes))
+    centres = ndimage.center_of_mass(np.ones(voxels.shape), supervoxels.indices, numbers)
+    np.testing.assert_allclose(supervoxels.centres_mm, supervoxels.grid.to_mm(centres))
+    assert np.all(supervoxels.indices[tuple(supervoxels.sample(5).T)] == numbers)
     labels = np.random.default_rng(0).integers(0, 3, voxels.shape, np.uint16)
-    expected = [np.bincount(labels[own.indices == n]).argmax() for n in numbers]
-    assert own.majority(labels).tolist() == expected
+    expected = [np.bincount(labels[supervoxels.indices == n]).argmax() for n in numbers]
+    assert supervoxels.majority(labels).tolist() == expected
 
 
 @pytest.mark.parametrize(

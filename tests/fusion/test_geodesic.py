@@ -56,11 +56,11 @@ def test_each_sweep_lowers_a_finite_upper_bound():
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize("reach", [7.0, np.inf])
-def test_euclidean_distance_equals_scipy(seed, reach):
+@pytest.mark.parametrize("reach_mm", [7.0, np.inf])
+def test_euclidean_distance_equals_scipy(seed, reach_mm):
     _, seeds, spacing = random_case(seed)
-    expected = np.minimum(distance_transform_edt(~seeds, spacing), reach)
-    found = euclidean_distance(seeds, spacing_mm=spacing, reach_mm=reach)
+    expected = np.minimum(distance_transform_edt(~seeds, spacing), reach_mm)
+    found = euclidean_distance(seeds, spacing_mm=spacing, reach_mm=reach_mm)
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 

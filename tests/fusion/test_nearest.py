@@ -2,7 +2,7 @@ import numba
 import numpy as np
 import pytest
 
-from atlasweave.fusion import inverted_file as cells
+from atlasweave.fusion import inverted_file
 from atlasweave.fusion.nearest import nearest
 from atlasweave.runtime.threads import use_threads
 
@@ -37,8 +37,8 @@ def test_exact_search_equals_brute_force(seed):
 
 
 def test_the_code_for_other_processors_is_exact_too(monkeypatch):
-    monkeypatch.setattr(cells, "_has_avx2", lambda context: False)
-    monkeypatch.setattr(cells, "_scan", numba.njit(cells._scan.py_func))
+    monkeypatch.setattr(inverted_file, "_has_avx2", lambda context: False)
+    monkeypatch.setattr(inverted_file, "_scan", numba.njit(inverted_file._scan.py_func))
     assert_exact(0)
 
 

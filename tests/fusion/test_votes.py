@@ -7,12 +7,12 @@ from atlasweave.fusion.votes import abstaining, majority_vote, weighted_votes
 from atlasweave.fusion.window import Voter, window_fusion
 from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets, nearest_offsets
-from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.image.volumes import OUTSIDE, UNANNOTATED, LabelMap
 
 
 def paper_shares(distances, labels, count=4):
     """Equations 2 to 4."""
-    distances, labels = distances[labels != OUTSIDE], labels[labels != OUTSIDE]
+    distances, labels = distances[labels < count], labels[labels < count]
     weights = np.bincount(labels, np.exp(-distances / distances.min()), count)
     return weights / weights.sum()
 
@@ -24,14 +24,14 @@ def row(*labels):
 def test_votes_follow_the_papers_equations():
     random = np.random.default_rng(0)
     distances = random.uniform(100, 900, (20, 30))
-    labels = random.choice([0, 1, 2, 3, OUTSIDE], distances.shape)
+    labels = random.choice([0, 1, 2, 3, OUTSIDE, UNANNOTATED], distances.shape)
     votes = weighted_votes(distances, labels)
     for n in range(20):
         found = np.bincount(votes.labels[n], votes.shares[n], 4)
         assert found == pytest.approx(paper_shares(distances[n], labels[n]), abs=2e-3)
 
 
-def test_an_atlas_votes_only_where_it_reaches():
+def test_an_atlas_votes_only_where_it_is_in_view():
     soft = majority_vote(
         [row(OUTSIDE, 1, 2, OUTSIDE), row(1, 0, 2, OUTSIDE), row(OUTSIDE, 0, 2, OUTSIDE)]
     )
@@ -41,7 +41,13 @@ def test_an_atlas_votes_only_where_it_reaches():
 
 def test_an_atlas_abstains_on_a_structure_that_it_never_labelled():
     maps = abstaining([row(2, 2, 1, 0), row(0, 1, 0, 1), row(0, 1, 0, 1)], [{1, 2}, {1}, {1}])
+    assert maps[1].voxels.ravel().tolist() == [UNANNOTATED, 1, 0, 1]
     assert majority_vote(maps).labels().voxels.ravel().tolist() == [2, 1, 0, 1]
+
+
+def test_a_voxel_on_which_all_abstain_is_background():
+    soft = majority_vote([row(UNANNOTATED, UNANNOTATED, UNANNOTATED), row(UNANNOTATED, OUTSIDE, 1)])
+    assert soft.labels().voxels.ravel().tolist() == [0, 0, 1]
 
 
 def test_patch_vectors():
@@ -87,8 +93,9 @@ def test_window_search_matches_a_loop_across_tiles():
     for voxel in np.argwhere(band):
         near = np.array([v for v in voxel + window if (v >= 0).all() and (v < grid.shape).all()])
         distances = [
-            ((atlas.at(near).astype(int) - target.at(voxel[None])) ** 2).sum(1) * own[tuple(voxel)]
-            for atlas, own in zip(atlases, factors, strict=True)
+            ((atlas.at(near).astype(int) - target.at(voxel[None])) ** 2).sum(1)
+            * factor[tuple(voxel)]
+            for atlas, factor in zip(atlases, factors, strict=True)
         ]
         expected = paper_shares(np.ravel(distances), labels[:, *near.T].ravel())
         assert shares[tuple(voxel)] == pytest.approx(expected[1:], abs=2e-3)

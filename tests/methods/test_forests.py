@@ -32,7 +32,9 @@ def study(tmp_path_factory):
     folder, atlases = tmp_path_factory.mktemp("atlases"), []
     for n, (scan, labels) in enumerate(phantom_cohort(5, size=32)):
         Atlas.write(folder / str(n), scan, labels)
-        atlases.append(Atlas(str(n), folder / str(n), tuple(own.id for own in STRUCTURES)))
+        atlases.append(
+            Atlas(str(n), folder / str(n), tuple(structure.id for structure in STRUCTURES))
+        )
     *atlases, last = atlases
     library = Library(tuple(atlases), STRUCTURES, configure(atlases))
     return library, Target(last.scan(), last.orientation), last.labels()
@@ -49,7 +51,7 @@ def located_dice(library, target, truth):
     affines = locate(library, target).affines
     assert list(affines) == [atlas.name for atlas in library.atlases]
     carried = (warp_labels(a.labels(), truth.grid, Warp(affines[a.name])) for a in library.atlases)
-    return np.mean([dice(own, truth) for own in carried])
+    return np.mean([dice(labels, truth) for labels in carried])
 
 
 @pytest.mark.parametrize("count", [1, 4])

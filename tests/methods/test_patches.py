@@ -137,7 +137,9 @@ def test_half_a_scan_is_labelled_where_it_is_in_view(case, method):
     found = labelled(case, method, target=replace(case.target, scan=case.target.scan.crop(box)))
     truth = case.truth.crop(box)
     assert OUTSIDE not in found.voxels
-    (score,) = score_labels(*(LabelMap(np.sign(own.voxels), own.grid) for own in (found, truth)))
+    (score,) = score_labels(
+        *(LabelMap(np.sign(labels.voxels), labels.grid) for labels in (found, truth))
+    )
     assert score.dice > 0.6
 
 

@@ -45,7 +45,7 @@ def test_flagged_scans_come_first_and_corrected_ones_last(tmp_path):
 
 def test_without_confidence_odd_volumes_set_the_order():
     volumes_ml = {"a": 10, "b": 11, "c": 9, "huge": 25, "d": 10, "empty": 0}
-    first, second, *rest = triage([record(name, None, own) for name, own in volumes_ml.items()])
+    first, second, *rest = triage([record(name, None, ml) for name, ml in volumes_ml.items()])
     assert first.remarks == ("Unusual volume for this cohort: organ (not found).",)
     assert "organ (2.5 times the median)" in second.remarks[0]
     assert not any(scan.remarks for scan in rest)
@@ -59,7 +59,7 @@ def test_no_records_still_give_a_page(tmp_path):
 def test_only_the_500_most_doubtful_scans_have_pictures(tmp_path):
     (tmp_path / "scan.jpg").write_bytes(b"picture")
     records = [record(f"scan{n}", 1 - n / 1000) for n in range(502)]
-    pictures = {own.name: tmp_path / "scan.jpg" for own in records}
+    pictures = {scan.name: tmp_path / "scan.jpg" for scan in records}
     write_segment_report(tmp_path / "report.html", records, pictures, ())
     page = (tmp_path / "report.html").read_text()
     assert re.findall(r"planes of scan(\d+)", page) == [str(n) for n in range(501, 1, -1)]
@@ -100,7 +100,7 @@ def test_500_scans_with_markup_in_their_names_open_in_a_browser(tmp_path):
     (tmp_path / "scan.jpg").write_bytes(overlay_jpeg(*phantom_cohort(1, size=24)[0], STRUCTURES))
     records = [record(f"scan{n}", 0.9, 10 + n / 100, MARKUP) for n in range(499)]
     records.append(record(MARKUP, 0.2, 900, MARKUP, doubts=(MARKUP,), notes=(MARKUP,)))
-    pictures = {own.name: tmp_path / "scan.jpg" for own in records}
+    pictures = {scan.name: tmp_path / "scan.jpg" for scan in records}
     write_segment_report(tmp_path / "report.html", records, pictures, [Structure(1, MARKUP)])
     (tmp_path / "probe.html").write_text(PROBE)
     flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync

@@ -65,9 +65,9 @@ def tally_leaves(
             for point in range(group * size, (group + 1) * size):
                 leaf = leaves[tree, np.uint64(point)]
                 for entry in range(starts[leaf], starts[leaf + np.uint32(1)]):
-                    own = seen[count] = classes[entry]
-                    count += np.uint64(totals[own] == 0)
-                    totals[own] += posteriors[entry]
+                    label = seen[count] = classes[entry]
+                    count += np.uint64(totals[label] == 0)
+                    totals[label] += posteriors[entry]
         for n in range(count):
             share, totals[seen[n]] = totals[seen[n]] / np.float32(size * len(leaves)), 0
             if share > shares[group, last]:

@@ -13,6 +13,9 @@ from atlasweave.runtime.threads import thread_map
 NO_BOX, POINT = 0, 1
 """The first two boxes of every bank: one whose mean is always 0, and a single voxel."""
 
+_TYPE_SHARES = 0.04, 0.16, 0.4, 0.4
+"""How often each type is drawn. The first has no offset, so it has only one feature per box."""
+
 
 @dataclass(frozen=True, eq=False)
 class BoxMeans:
@@ -78,7 +81,7 @@ def draw_features(count: int, boxes: int, reach_mm: float, rng: np.random.Genera
     directions = rng.normal(size=(count, 2, 3))
     lengths = reach_mm * rng.uniform(0.15, 1, (count, 1, 1)) * rng.uniform(0.3, 1, (count, 2, 1))
     features[..., 1:] = directions * lengths / np.linalg.norm(directions, axis=2, keepdims=True)
-    kinds = rng.choice(4, count, p=[0.04, 0.16, 0.4, 0.4])
+    kinds = rng.choice(4, count, p=_TYPE_SHARES)
     features[kinds < 3, 0, 1:] = 0
     features[kinds == 0, 1] = NO_BOX
     features[kinds == 1, 0, 0] = POINT

@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike
 
 from atlasweave.correspondence.descent import descend, tally_leaves
 from atlasweave.correspondence.features import BoxMeans, draw_features
-from atlasweave.correspondence.growing import LEFT, Examples, Limits, grow_tree
+from atlasweave.correspondence.growing import LEFT, Limits, TrainingVoxels, grow_tree
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import chunks, thread_map
 
@@ -30,7 +30,7 @@ class ForestSettings:
     examples: int | None = 30_000
     """Voxels drawn for each tree. None takes every voxel."""
     scored: int | None = 128
-    """Examples on which a node compares its candidates. None takes them all."""
+    """TrainingVoxels on which a node compares its candidates. None takes them all."""
     features: int = 2048
     """The size of the random pool that candidates come from."""
     reach_mm: float = 150.0
@@ -179,17 +179,17 @@ def train_forest(
         drawn = _draw_voxels(voxels.size, settings.examples, mass, rng)
         if settings.scored:  # runs of scored examples must be fair samples of their class
             drawn = rng.permutation(drawn)
-        own = np.zeros(len(drawn), np.int32) if classes is None else classes.ravel()[drawn]
-        order = np.argsort(own, kind="stable")
+        labels = np.zeros(len(drawn), np.int32) if classes is None else classes.ravel()[drawn]
+        order = np.argsort(labels, kind="stable")
         points = np.column_stack(np.unravel_index(drawn[order], voxels.shape)).astype(np.int32)
         scored = min(settings.scored or len(drawn), len(drawn))
-        examples = Examples(
+        examples = TrainingVoxels(
             image.means,
             features,
             _draw_views(image, settings.distortion, rng),
             rng.normal(0, 40 * settings.distortion, scored + 4096).astype(np.float32),
             points,
-            own[order].astype(np.int32),
+            labels[order].astype(np.int32),
             points[: len(points) if classes is None else 0] * image.spacing_mm,
         )
         limits = Limits(
@@ -244,7 +244,7 @@ def _draw_views(image: BoxMeans, distortion: float, rng: np.random.Generator) ->
 
 
 def _summarise_leaves(
-    examples: Examples, leaves: np.ndarray, node_count: int
+    examples: TrainingVoxels, leaves: np.ndarray, node_count: int
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The number of entries of each node, and every entry's class and value."""
     span, sizes = int(examples.classes[-1]) + 1, np.bincount(leaves)

@@ -17,7 +17,7 @@ _RUN = 8
 _ABOVE_ANY_RESPONSE = 2**15
 
 
-class Examples(NamedTuple):
+class TrainingVoxels(NamedTuple):
     """Training voxels in order of class. Example `n` is seen through view `n % len(views)`.
 
     A lone view is the image as it is, without noise.
@@ -34,6 +34,8 @@ class Examples(NamedTuple):
 
 
 class Limits(NamedTuple):
+    """The fields of `ForestSettings` that bound one tree."""
+
     depth: int
     leaf_size: int
     candidates: int
@@ -42,7 +44,7 @@ class Limits(NamedTuple):
 
 
 @kernel
-def grow_tree(examples: Examples, limits: Limits, seed: int) -> tuple[np.ndarray, np.ndarray]:
+def grow_tree(examples: TrainingVoxels, limits: Limits, seed: int) -> tuple[np.ndarray, np.ndarray]:
     """Returns the nodes, and the leaf of each example."""
     total = len(examples.points)
     regression = len(examples.coordinates) > 0
@@ -150,7 +152,7 @@ def _draw(state: np.uint64, bound: int) -> tuple[np.uint64, np.int64]:
 
 
 @kernel
-def _load(examples: Examples, chosen: np.ndarray, count: int, batch: np.ndarray) -> None:
+def _load(examples: TrainingVoxels, chosen: np.ndarray, count: int, batch: np.ndarray) -> None:
     """Lay examples side by side, each with its position and, if they differ, its view."""
     views, points = examples.views, examples.points
     for n in range(count):
@@ -183,7 +185,7 @@ def _probe(batch: np.ndarray, axis: int, n: int, a: float, b: float, c: float) -
 
 @kernel
 def _respond(
-    examples: Examples,
+    examples: TrainingVoxels,
     feature: int,
     noise_at: int,
     batch: np.ndarray,
@@ -257,10 +259,10 @@ def _entropies(
         ends[bins[n]] += 1
     change = 0.0
     for n in range(count):
-        own = by_bin[n]
-        left = moved[own]
-        moved[own] = left + 1
-        change += growth[left] - growth[np.uint32(sizes[own] - left - 1)]
+        label = by_bin[n]
+        left = moved[label]
+        moved[label] = left + 1
+        change += growth[left] - growth[np.uint32(sizes[label] - left - 1)]
         merits[np.uint64(n + 1)] = change
 
 

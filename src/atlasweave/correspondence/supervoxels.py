@@ -57,9 +57,9 @@ def slic(
     if not np.all(np.array([size_mm, compactness, iterations, *spacing]) > 0):
         raise InputError("SLIC's size, spacing, compactness and iterations must be positive.")
     values /= np.float32(compactness * (span or 1))
-    cells = np.clip(np.round(spacing * values.shape / size_mm), 1, values.shape).astype(int)
-    step = np.divide(values.shape, cells)
-    seeds = (np.indices(cells).reshape(3, -1).T + 0.5) * step - 0.5
+    counts = np.clip(np.round(spacing * values.shape / size_mm), 1, values.shape).astype(int)
+    step = np.divide(values.shape, counts)
+    seeds = (np.indices(counts).reshape(3, -1).T + 0.5) * step - 0.5
     centres = np.column_stack([seeds, values[tuple(np.round(seeds).astype(int).T)]])
     labels = np.zeros(values.shape, np.int32)
 
@@ -173,12 +173,12 @@ def _assign(
                 at = np.uint64(column)
                 total += plane[j, at]
                 if column + 1 == width or owners[j, at + np.uint64(1)] != owners[j, at]:
-                    run, own = column + 1 - start, np.uint64(owners[j, at])
-                    sums[own, 0] += run * i
-                    sums[own, 1] += run * row
-                    sums[own, 2] += run * (start + column) / 2
-                    sums[own, 3] += total
-                    sums[own, 4] += run
+                    run, centre = column + 1 - start, np.uint64(owners[j, at])
+                    sums[centre, 0] += run * i
+                    sums[centre, 1] += run * row
+                    sums[centre, 2] += run * (start + column) / 2
+                    sums[centre, 3] += total
+                    sums[centre, 4] += run
                     start, total = column + 1, np.float32(0)
     return sums
 
@@ -193,8 +193,8 @@ def _connect(labels: np.ndarray, levels: np.ndarray, smallest: float) -> None:
     pieces = 0
     # A numbered voxel holds -2 - its piece, and one in the queue -1.
     for seed in range(flat.size):
-        own = flat[seed]
-        if own < 0:
+        label = flat[seed]
+        if label < 0:
             continue
         queue[0, 0], queue[0, 1] = seed // (height * width), seed // width % height
         queue[0, 2], flat[seed] = seed % width, -1
@@ -209,15 +209,15 @@ def _connect(labels: np.ndarray, levels: np.ndarray, smallest: float) -> None:
                 if a >= np.uint64(depth) or b >= np.uint64(height) or c >= np.uint64(width):
                     continue
                 other = labels[a, b, c]
-                if other == own:
+                if other == label:
                     labels[a, b, c] = -1
                     queue[count, 0], queue[count, 1], queue[count, 2] = a, b, c
                     count += 1
-                elif other < -1 and abs(piece_levels[-2 - other] - levels[own]) < gap:
+                elif other < -1 and abs(piece_levels[-2 - other] - levels[label]) < gap:
                     neighbour = -2 - other
-                    gap = abs(piece_levels[neighbour] - levels[own])
+                    gap = abs(piece_levels[neighbour] - levels[label])
         if count >= smallest or neighbour < 0:
-            neighbour, piece_levels[pieces] = pieces, levels[own]
+            neighbour, piece_levels[pieces] = pieces, levels[label]
             pieces += 1
         for n in range(count):
             labels[queue[n, 0], queue[n, 1], queue[n, 2]] = -2 - neighbour

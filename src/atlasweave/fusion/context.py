@@ -28,7 +28,7 @@ def channels_of(structures: Collection[int]) -> np.ndarray:
 @dataclass(frozen=True, eq=False)
 class SpatialContext:
     distances: np.ndarray
-    """Bytes of shape (*grid.shape, 16): 0 in an eroded structure, 255 at the reach and beyond."""
+    """Bytes of shape (*grid.shape, 16): 0 in an eroded structure, 255 from `reach_mm` on."""
     grid: Grid
     structures: frozenset[int]
 
@@ -39,7 +39,7 @@ class SpatialContext:
 
 @dataclass(frozen=True, eq=False)
 class Nearness:
-    """Per channel, 1 in an eroded structure and 0 from the reach on. It serves any grid."""
+    """Per channel, 1 in an eroded structure and 0 from `reach_mm` on. It serves any grid."""
 
     channels: SoftLabels
     structures: frozenset[int]
@@ -75,9 +75,9 @@ def nearness(
         box = grid.grow(hull([boxes[index] for index in indices]), reach_mm)
         seeds = np.zeros(grid.crop(box).shape, bool)
         for index in indices:
-            own = grid.grow(boxes[index], grid.spacing_mm)
-            core = eroded(labels.voxels[own] == index, grid.spacing_mm, erosion_mm)
-            there, here = overlap(box, own)
+            around = grid.grow(boxes[index], grid.spacing_mm)
+            core = eroded(labels.voxels[around] == index, grid.spacing_mm, erosion_mm)
+            there, here = overlap(box, around)
             seeds[there] |= core[here]
         if gamma is None:
             distances = euclidean_distance(seeds, spacing_mm=grid.spacing_mm, reach_mm=reach_mm)

@@ -106,8 +106,8 @@ def _lesser(first: np.float32, second: np.float32) -> np.float32:
 
 
 @inlined
-def _step(own: Lanes, heights: np.ndarray, at: int, square_mm: np.float32) -> Lanes:
-    change = own - load(heights, at)
+def _step(height: Lanes, heights: np.ndarray, at: int, square_mm: np.float32) -> Lanes:
+    change = height - load(heights, at)
     return root(repeated(square_mm) + change * change)
 
 
@@ -139,8 +139,8 @@ def _scan(
                 for run in range(0, width + LANES, LANES):
                     k = width - LANES - run if turn % 2 else run
                     if run < width:
-                        own, least = load(heights, here + k), load(distances, here + k)
-                        store(costs, k, _step(own, heights, here + k + back, squares[2]))
+                        height, least = load(heights, here + k), load(distances, here + k)
+                        store(costs, k, _step(height, heights, here + k + back, squares[2]))
                         for source in range(4):
                             di, dj = (back, source - 1) if source < 3 else (0, back)
                             if changed_in[i + di, j + dj] < turn - 1:
@@ -149,7 +149,7 @@ def _scan(
                             straight = (squares[0] if di else zero) + (squares[1] if dj else zero)
                             for dk in (-1, 0, 1):
                                 square = straight + squares[2] if dk else straight
-                                step = _step(own, heights, there + dk, square)
+                                step = _step(height, heights, there + dk, square)
                                 least = min(load(distances, there + dk) + step, least)
                         store(best, k, least)
                     for n in range(LANES if run else 0):

@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from atlasweave.fusion.nearest import MOST_WEIGHT, nearest
-from atlasweave.fusion.votes import Votes, weighted_votes
+from atlasweave.fusion.votes import NO_VOTE, Votes, weighted_votes
 from atlasweave.image.filters import dilate
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import OUTSIDE
 from atlasweave.runtime.threads import chunks, thread_map
 
 
 @dataclass(frozen=True, eq=False)
-class Samples:
+class PatchSamples:
     """Voxels of one scan, each with a row of patch bytes and a row of spatial context bytes."""
 
     patches: np.ndarray
@@ -42,30 +41,32 @@ class Samples:
 
 
 @dataclass(frozen=True, eq=False)
-class Examples:
+class LabelledPatches:
     """An atlas's samples, with their labels."""
 
-    samples: Samples
+    samples: PatchSamples
     labels: np.ndarray
 
-    def thinned(self, step: int) -> Examples:
-        own = self.samples
-        fewer = replace(own, patches=own.patches[::step].copy(), context=own.context[::step].copy())
-        return Examples(fewer, self.labels[::step].copy())
+    def thinned(self, step: int) -> LabelledPatches:
+        samples = self.samples
+        fewer = replace(
+            samples, patches=samples.patches[::step].copy(), context=samples.context[::step].copy()
+        )
+        return LabelledPatches(fewer, self.labels[::step].copy())
 
 
 @dataclass(frozen=True, eq=False)
-class Questions:
+class QueryVoxels:
     """The (n, 3) voxels at which labels compete, and the rows of those that each label may take."""
 
     voxels: np.ndarray
     rows: Mapping[int, np.ndarray]
 
     @classmethod
-    def of(cls, estimate: SoftLabels, *, radii: np.ndarray) -> Questions:
+    def of(cls, estimate: SoftLabels, *, radii: np.ndarray) -> QueryVoxels:
         """A label competes within `radii` voxels of where it has any probability.
 
-        For hard labels, that asks about each structure's dilation less its erosion.
+        For hard labels, that queries each structure's dilation less its erosion.
         """
         grid = estimate.grid
         regions = {0: Region(grid.whole, 1 - estimate.total()), **estimate.regions}
@@ -80,27 +81,27 @@ class Questions:
         rows = {label: numbers[box][claim & asked[box]] for label, (box, claim) in claims.items()}
         return cls(np.argwhere(asked), rows)
 
-    def thinned(self, most: int) -> Questions:
+    def thinned(self, most: int) -> QueryVoxels:
         """A regular sample of at most `most` of them."""
         step = max(-(-len(self.voxels) // most), 1)
-        rows = {label: own[own % step == 0] // step for label, own in self.rows.items()}
-        return Questions(self.voxels[::step], rows)
+        kept = {label: rows[rows % step == 0] // step for label, rows in self.rows.items()}
+        return QueryVoxels(self.voxels[::step], kept)
 
 
 def global_fusion(
-    questions: Questions,
-    target: Samples,
-    atlases: Sequence[Examples],
+    query_voxels: QueryVoxels,
+    target: PatchSamples,
+    atlases: Sequence[LabelledPatches],
     *,
     alpha: float,
     k: int,
     recall: float,
     sharpness: float = 1,
 ) -> Votes:
-    """Equations 2 to 4 for the questions' voxels, which `target` describes."""
+    """Equations 2 to 4 for the query voxels, which `target` describes."""
 
     def search(label: int) -> np.ndarray:
-        asked = questions.rows[label]
+        asked = query_voxels.rows[label]
         found = []
         for vectors, queries, weights, factor in searches(target, asked, atlases, label, alpha):
             distances = nearest(vectors, queries, k, weights=weights, recall=recall).distances
@@ -109,31 +110,35 @@ def global_fusion(
             return np.sort(np.hstack(found), axis=1)[:, :k].copy()
         return found[0] if found else np.full((len(asked), k), np.inf, np.float32)
 
-    distances = {label: search(label) for label, rows in questions.rows.items() if len(rows)}
-    votes = Votes.empty(len(questions.voxels))
+    distances = {label: search(label) for label, rows in query_voxels.rows.items() if len(rows)}
+    votes = Votes.empty(len(query_voxels.voxels))
 
     def vote(part: slice) -> None:
         taken, entries = np.zeros(part.stop - part.start, int), []
-        for label, own in distances.items():
-            span = slice(*np.searchsorted(questions.rows[label], [part.start, part.stop]))
-            rows = questions.rows[label][span] - part.start
-            entries.append((label, (rows, taken[rows]), own[span]))
+        for label, found in distances.items():
+            span = slice(*np.searchsorted(query_voxels.rows[label], [part.start, part.stop]))
+            rows = query_voxels.rows[label][span] - part.start
+            entries.append((label, (rows, taken[rows]), found[span]))
             taken[rows] += 1
         table = np.zeros((len(taken), taken.max(), k), np.float32)
-        labels = np.full(table.shape, OUTSIDE, np.uint16)
-        for label, places, own in entries:
-            table[places], labels[places] = own, label
-        labels[np.isinf(table)] = OUTSIDE
+        labels = np.full(table.shape, NO_VOTE, np.uint16)
+        for label, places, found in entries:
+            table[places], labels[places] = found, label
+        labels[np.isinf(table)] = NO_VOTE
         flat = (len(taken), -1)
         result = weighted_votes(table.reshape(flat), labels.reshape(flat), sharpness=sharpness)
         votes.labels[part], votes.shares[part] = result.labels, result.shares
 
-    thread_map(vote, chunks(len(questions.voxels), 4096))
+    thread_map(vote, chunks(len(query_voxels.voxels), 4096))
     return votes
 
 
 def searches(
-    target: Samples, asked: np.ndarray, atlases: Sequence[Examples], label: int, alpha: float
+    target: PatchSamples,
+    asked: np.ndarray,
+    atlases: Sequence[LabelledPatches],
+    label: int,
+    alpha: float,
 ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray, float]]:
     """One label's vectors, queries, weights and factor, for each pool of atlases.
 

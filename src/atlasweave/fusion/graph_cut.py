@@ -35,8 +35,8 @@ def face_contrast(labels: np.ndarray, voxels: np.ndarray) -> float:
     """The mean squared change of intensity across the boundaries."""
     changes = []
     for axis in range(3):
-        own, values = np.moveaxis(labels, axis, 0), np.moveaxis(voxels, axis, 0)
-        boundary = own[1:] != own[:-1]
+        stacked, values = np.moveaxis(labels, axis, 0), np.moveaxis(voxels, axis, 0)
+        boundary = stacked[1:] != stacked[:-1]
         changes.append(values[1:][boundary].astype(np.float32) - values[:-1][boundary])
     squares = np.concatenate(changes) ** 2
     return float(squares.mean()) if squares.any() else 1.0

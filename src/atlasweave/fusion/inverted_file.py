@@ -1,4 +1,4 @@
-"""Byte vectors stored cell by cell, and the loop that searches chosen cells exhaustively.
+"""An inverted-file index of byte vectors, and the loop that searches chosen clusters in full.
 
 Distances are exact integers, taken for 4 queries and 16 vectors at a time as a matrix product.
 """
@@ -34,14 +34,14 @@ class InvertedFile:
     rows: np.ndarray
     """Like `norms`, of shape (blocks, 16): the row that each vector came from."""
     starts: np.ndarray
-    """Each cell's first block, and then the end."""
+    """Each cluster's first block, and then the end."""
     weights: np.ndarray
 
     @classmethod
     def of(
         cls, vectors: np.ndarray, weights: np.ndarray, order: np.ndarray, sizes: np.ndarray
     ) -> InvertedFile:
-        """Cut the rows `order` into cells of `sizes`. Columns beyond `weights` are ignored."""
+        """Cut the rows `order` into clusters of `sizes`. Only columns with `weights` count."""
         starts = np.append(0, np.cumsum(-(-sizes // _BLOCK)))
         blocks = np.zeros((starts[-1], -(-len(weights) // 2), _BLOCK, 2), np.uint8)
         norms = np.full((len(blocks), _BLOCK), _FAR + _FAR // 2, np.int32)
@@ -60,7 +60,7 @@ class InvertedFile:
     def search(self, queries: np.ndarray, k: int, probes: np.ndarray | None = None) -> np.ndarray:
         """Each query's k least keys, `distance << 32 | row`, in order.
 
-        `probes` of shape (queries, p) names the cells to look in, likeliest first. By default
+        `probes` of shape (queries, p) names the clusters to look in, likeliest first. By default
         it is all of them.
         """
         keys = np.full((len(queries), k), UNFILLED, np.int64)
@@ -70,10 +70,10 @@ class InvertedFile:
             spans = np.tile([0, len(queries)], (len(runs) - 1, 1))
             _scan(store, runs, spans, np.arange(len(queries), dtype=np.int32), queries, keys)
             return keys
-        # The likeliest cells go first, so that few vectors of the others enter a result.
+        # The likeliest clusters go first, so that few vectors of the others enter a result.
         for part in np.split(probes, [2], axis=1):
-            spans, askers = _invert(np.ascontiguousarray(part), len(self.starts) - 1)
-            _scan(store, self.starts, spans, askers, queries, keys)
+            spans, query_ids = _invert(np.ascontiguousarray(part), len(self.starts) - 1)
+            _scan(store, self.starts, spans, query_ids, queries, keys)
         return keys
 
 
@@ -152,33 +152,33 @@ def _scan(
     store: tuple[np.ndarray, ...],
     starts: np.ndarray,
     spans: np.ndarray,
-    askers: np.ndarray,
+    query_ids: np.ndarray,
     queries: np.ndarray,
     keys: np.ndarray,
 ) -> None:
     blocks, norms, rows, weights = store
     k, pairs = keys.shape[1], blocks.shape[1]
     words = np.zeros((len(queries), 2 * pairs), np.int16)
-    own_norms = np.empty(len(queries), np.int32)
+    query_norms = np.empty(len(queries), np.int32)
     for query in range(len(queries)):
         norm = np.int32(0)
         for column in range(len(weights)):
             words[query, column] = weights[column] * queries[query, column]
             norm = np.int32(norm + words[query, column] * np.int32(queries[query, column]))
-        own_norms[query] = norm
+        query_norms[query] = norm
     paired = words.view(np.int32)
     group = np.zeros((pairs, _GROUP), np.int32)
     limits = np.empty(_GROUP, np.int32)
     scores = np.empty(_GROUP * _BLOCK, np.int32)
-    for cell in range(len(spans)):
-        for first in range(spans[cell, 0], spans[cell, 1], _GROUP):
+    for cluster in range(len(spans)):
+        for first in range(spans[cluster, 0], spans[cluster, 1], _GROUP):
             limits[:] = -2 * _FAR
-            for member in range(min(_GROUP, spans[cell, 1] - first)):
-                query = askers[first + member]
-                limits[member] = (keys[query, k - 1] >> 32) - own_norms[query]
+            for member in range(min(_GROUP, spans[cluster, 1] - first)):
+                query = query_ids[first + member]
+                limits[member] = (keys[query, k - 1] >> 32) - query_norms[query]
                 for pair in range(pairs):
                     group[pair, member] = paired[query, pair]
-            for block in range(starts[cell], starts[cell + 1]):
+            for block in range(starts[cluster], starts[cluster + 1]):
                 hits = _block_scores(blocks, norms, block, group, limits, scores)
                 while hits:
                     hit = np.uint64(_lowest_bit(hits))
@@ -186,33 +186,34 @@ def _scan(
                     slot = hit // np.uint64(_BLOCK)
                     if scores[hit] >= limits[slot]:
                         continue
-                    at = np.uint64(askers[np.uint64(first) + slot])
-                    key = (scores[hit] + own_norms[at]) << 32 | rows[block, hit % np.uint64(_BLOCK)]
+                    at = np.uint64(query_ids[np.uint64(first) + slot])
+                    row = rows[block, hit % np.uint64(_BLOCK)]
+                    key = (scores[hit] + query_norms[at]) << 32 | row
                     before = 0
                     for place in range(k):  # an insertion without branches, which vectorises
                         held = keys[at, place]
                         keys[at, place] = max(before, min(key, held))
                         before = held
-                    limits[slot] = (keys[at, k - 1] >> 32) - own_norms[at]
+                    limits[slot] = (keys[at, k - 1] >> 32) - query_norms[at]
 
 
 @kernel
-def _invert(probes: np.ndarray, cells: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each cell, a span of the second result: the queries that probe it."""
-    spans = np.zeros((cells, 2), np.int64)
-    for cell in probes.ravel():
-        spans[cell, 1] += 1
+def _invert(probes: np.ndarray, clusters: int) -> tuple[np.ndarray, np.ndarray]:
+    """For each cluster, a span of the second result: the queries that probe it."""
+    spans = np.zeros((clusters, 2), np.int64)
+    for cluster in probes.ravel():
+        spans[cluster, 1] += 1
     total = 0
-    for cell in range(cells):
-        count = spans[cell, 1]
-        spans[cell, 0] = spans[cell, 1] = total
+    for cluster in range(clusters):
+        count = spans[cluster, 1]
+        spans[cluster, 0] = spans[cluster, 1] = total
         total += count
-    askers = np.empty(total, np.int32)
+    query_ids = np.empty(total, np.int32)
     for query in range(len(probes)):
-        for cell in probes[query]:
-            askers[spans[cell, 1]] = query
-            spans[cell, 1] += 1
-    return spans, askers
+        for cluster in probes[query]:
+            query_ids[spans[cluster, 1]] = query
+            spans[cluster, 1] += 1
+    return spans, query_ids
 
 
 @kernel

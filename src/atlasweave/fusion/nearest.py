@@ -11,8 +11,8 @@ from atlasweave.runtime.threads import chunks, thread_map
 MOST_WEIGHT = 128
 
 _QUERIES_PER_TASK = 4096
-_TRIAL_QUERIES = 192
-_TRAINING_ROWS_PER_CELL = 24
+_TUNING_QUERIES = 192
+_TRAINING_ROWS_PER_CLUSTER = 24
 _TRAINING_ROUNDS = 3
 
 
@@ -35,7 +35,7 @@ def nearest(
     """The rows of `vectors` with the least weighted sum of squared differences to each query.
 
     `weights` are whole numbers up to 128, one for each leading column that counts. With a
-    `recall` below 1, the vectors are clustered and a query looks in its nearest cells only: in
+    `recall` below 1, the vectors are clustered and a query looks in its nearest clusters only: in
     as many as reach that recall on a sample of the queries.
     """
     vectors, queries = np.ascontiguousarray(vectors), np.ascontiguousarray(queries)
@@ -44,11 +44,11 @@ def nearest(
         raise ValueError("Vectors, queries and weights differ in width.")
     if weights.max() > MOST_WEIGHT or weights.sum() * 255**2 >= 2**29:
         raise ValueError("Distances with these weights would not fit in 32 bits.")
-    # More cells take longer to fill and to choose from, and less time to search.
+    # More clusters take longer to fill and to choose from, and less time to search.
     count = int(np.sqrt(8 * len(vectors) * len(queries) / (len(vectors) + len(queries) + 1)))
     count = min(count, len(vectors) // (2 * k), len(queries) // 4)
     index: InvertedFile | _Index
-    if recall >= 1 or count < 16 or len(queries) < 3 * _TRIAL_QUERIES:
+    if recall >= 1 or count < 16 or len(queries) < 3 * _TUNING_QUERIES:
         index = InvertedFile.single(vectors, weights)
     else:
         index = _Index.of(vectors, weights, count).tuned(queries, k, recall)
@@ -65,14 +65,14 @@ def nearest(
 
 @dataclass(frozen=True, eq=False)
 class _Index:
-    cells: InvertedFile
+    clusters: InvertedFile
     centres: InvertedFile
     probes: int = 1
 
     @classmethod
     def of(cls, vectors: np.ndarray, weights: np.ndarray, count: int) -> _Index:
-        """Cells by a few rounds of k-means on a sample."""
-        size = min(count * _TRAINING_ROWS_PER_CELL, len(vectors))
+        """Clusters by a few rounds of k-means on a sample."""
+        size = min(count * _TRAINING_ROWS_PER_CLUSTER, len(vectors))
         sample = vectors[np.random.default_rng(0).choice(len(vectors), size, replace=False)]
         centres = sample[:count]
         for _ in range(_TRAINING_ROUNDS):
@@ -80,29 +80,29 @@ class _Index:
             centres = centres[sizes > 0]
         owners = _closest(centres, vectors, weights)
         centres, sizes = _means(vectors, owners, len(centres))
-        # Duplicates, such as the air in CT, would make one huge cell.
+        # Duplicates, such as the air in CT, would make one huge cluster.
         most = 8 * len(vectors) // count
         pieces = -(-sizes // most)
         cut = np.full(pieces.sum(), most)
         cut[pieces.cumsum()[sizes > 0] - 1] = (sizes[sizes > 0] - 1) % most + 1
-        cells = InvertedFile.of(vectors, weights, np.argsort(owners, kind="stable"), cut)
-        return cls(cells, InvertedFile.single(np.repeat(centres, pieces, axis=0), weights))
+        clusters = InvertedFile.of(vectors, weights, np.argsort(owners, kind="stable"), cut)
+        return cls(clusters, InvertedFile.single(np.repeat(centres, pieces, axis=0), weights))
 
     def tuned(self, queries: np.ndarray, k: int, recall: float) -> _Index:
         """With the fewest probes whose recall on a sample is a standard error above `recall`."""
-        trial = queries[np.random.default_rng(0).choice(len(queries), _TRIAL_QUERIES, False)]
-        farthest = self.cells.search(trial, k)[:, -1:] >> 32
-        probes, total = 2, len(self.cells.starts) - 1
+        sample = queries[np.random.default_rng(0).choice(len(queries), _TUNING_QUERIES, False)]
+        farthest = self.clusters.search(sample, k)[:, -1:] >> 32
+        probes, total = 2, len(self.clusters.starts) - 1
         while probes < total:
-            index = _Index(self.cells, self.centres, probes)
-            found = (index.search(trial, k) >> 32 <= farthest).mean(axis=1)
-            if found.mean() - found.std() / np.sqrt(len(trial)) >= recall:
+            index = _Index(self.clusters, self.centres, probes)
+            found = (index.search(sample, k) >> 32 <= farthest).mean(axis=1)
+            if found.mean() - found.std() / np.sqrt(len(sample)) >= recall:
                 return index
             probes += 1 + probes // 5
-        return _Index(self.cells, self.centres, total)
+        return _Index(self.clusters, self.centres, total)
 
     def search(self, queries: np.ndarray, k: int) -> np.ndarray:
-        return self.cells.search(queries, k, _rows(self.centres.search(queries, self.probes)))
+        return self.clusters.search(queries, k, _rows(self.centres.search(queries, self.probes)))
 
 
 def _rows(keys: np.ndarray) -> np.ndarray:

@@ -60,8 +60,8 @@ def boundary_band(labels: np.ndarray, radius_voxels: np.ndarray | int = 1) -> np
     band = np.zeros(labels.shape, bool)
     radii = np.broadcast_to(radius_voxels, 3)
     for axis in range(3):
-        own, marks = np.moveaxis(labels, axis, 0), np.moveaxis(band, axis, 0)
-        changes = own[1:] != own[:-1]
+        stacked, marks = np.moveaxis(labels, axis, 0), np.moveaxis(band, axis, 0)
+        changes = stacked[1:] != stacked[:-1]
         marks[1:] |= changes
         marks[:-1] |= changes
     return dilate(band, np.maximum(radii - 1, 0)) if radii.max() > 1 else band

@@ -7,10 +7,13 @@ import numpy as np
 
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels, label_boxes
-from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.image.volumes import OUTSIDE, UNANNOTATED, LabelMap
 from atlasweave.runtime.kernels import kernel
 
 KEPT_LABELS = 4
+"""A voxel keeps this many leading labels, so that memory does not grow with the structures."""
+NO_VOTE = OUTSIDE
+"""Fills the spare places of a table of candidates."""
 
 _STEPS_PER_UNIT = 256
 _DECAY = np.exp(-np.arange(10 * _STEPS_PER_UNIT) / _STEPS_PER_UNIT).astype(np.float32)
@@ -37,16 +40,21 @@ class Votes:
         entries = np.flatnonzero((self.labels > 0) & (self.shares > 0))
         entries = entries[np.argsort(self.labels.ravel()[entries], kind="stable")]
         indices, firsts = np.unique(self.labels.ravel()[entries], return_index=True)
-        for index, own in zip(indices.tolist(), np.split(entries, firsts[1:]), strict=False):
-            at = np.ascontiguousarray(voxels[own // KEPT_LABELS].T)
-            regions[index] = _with_values(regions.get(index), at, self.shares.ravel()[own])
+        for index, chosen in zip(indices.tolist(), np.split(entries, firsts[1:]), strict=False):
+            at = np.ascontiguousarray(voxels[chosen // KEPT_LABELS].T)
+            regions[index] = _with_values(regions.get(index), at, self.shares.ravel()[chosen])
         return SoftLabels(start.grid, regions)
+
+
+def has_vote(labels: np.ndarray) -> np.ndarray:
+    """Where structure indices are neither OUTSIDE nor UNANNOTATED."""
+    return labels < UNANNOTATED
 
 
 def weighted_votes(distances: np.ndarray, labels: np.ndarray, *, sharpness: float = 1) -> Votes:
     """Weigh (n, m) candidates by exp(-sharpness * distance / least distance).
 
-    A candidate labelled OUTSIDE does not vote.
+    A candidate that is OUTSIDE or UNANNOTATED abstains.
     """
     votes = Votes.empty(len(labels))
     distances = np.ascontiguousarray(distances, np.float32)
@@ -56,7 +64,7 @@ def weighted_votes(distances: np.ndarray, labels: np.ndarray, *, sharpness: floa
 
 
 def majority_vote(label_maps: Sequence[LabelMap]) -> SoftLabels:
-    """Each label's share among the maps that cover a voxel. All lie on one grid."""
+    """Each label's share among the maps that have one at a voxel. All lie on one grid."""
     first = label_maps[0]
     disputed = np.zeros(first.grid.shape, bool)
     for other in label_maps[1:]:
@@ -69,7 +77,7 @@ def majority_vote(label_maps: Sequence[LabelMap]) -> SoftLabels:
 
 
 def abstaining(label_maps: Sequence[LabelMap], known: Sequence[Collection[int]]) -> list[LabelMap]:
-    """Silence a map's background where others see a structure that it never labelled.
+    """Make a map's background UNANNOTATED where others see a structure that it never labelled.
 
     `known` holds each map's labelled structures.
     """
@@ -83,9 +91,10 @@ def abstaining(label_maps: Sequence[LabelMap], known: Sequence[Collection[int]])
         for index, box in label_boxes(labels.voxels).items():
             if index in partial:
                 seen = labels.voxels[box] == index
-                for other in (v for v, own in zip(voxels, known, strict=True) if index not in own):
-                    other[box][seen & (other[box] == 0)] = OUTSIDE
-    return [LabelMap(own, grid) for own in voxels]
+                for other, indices in zip(voxels, known, strict=True):
+                    if index not in indices:
+                        other[box][seen & (other[box] == 0)] = UNANNOTATED
+    return [LabelMap(silenced, grid) for silenced in voxels]
 
 
 def _with_values(region: Region | None, at: np.ndarray, values: np.ndarray) -> Region:
@@ -111,13 +120,13 @@ def tally(
     """One voxel's vote. `totals` is zeroed scratch with a place for every label."""
     least = np.float32(np.inf)
     for n in range(len(labels)):
-        if labels[n] != OUTSIDE and distances[n] < least:
+        if labels[n] < UNANNOTATED and distances[n] < least:
             least = distances[n]
     scale = np.float32(sharpness * _STEPS_PER_UNIT / (least + 1e-3))
-    lowest, highest = OUTSIDE + 0, 0
+    lowest, highest = UNANNOTATED + 0, 0
     for n in range(len(labels)):
         step = (distances[n] - least) * scale + np.float32(0.5)
-        if step < len(_DECAY) and labels[n] != OUTSIDE:
+        if step < len(_DECAY) and labels[n] < UNANNOTATED:
             totals[labels[n]] += _DECAY[np.uint32(step)]
             lowest, highest = min(lowest, labels[n]), max(highest, labels[n])
     for label in range(lowest, highest + 1):
@@ -143,6 +152,6 @@ def _tally_all(
     winners: np.ndarray,
     shares: np.ndarray,
 ) -> None:
-    totals = np.zeros(OUTSIDE, np.float32)
+    totals = np.zeros(UNANNOTATED, np.float32)
     for n in range(len(labels)):
         tally(distances[n], labels[n], sharpness, totals, winners[n], shares[n])

@@ -10,7 +10,7 @@ from atlasweave.fusion.patches import VECTOR_STEP, Patches
 from atlasweave.fusion.votes import Votes, tally
 from atlasweave.image.offsets import flat_offsets
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.image.volumes import OUTSIDE, UNANNOTATED, LabelMap
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.simd import squared_distance_32
 from atlasweave.runtime.threads import chunks, thread_map
@@ -45,19 +45,19 @@ def window_fusion(
     sharpness: float = 1,
 ) -> SoftLabels:
     """Relabel the `band` of `start` from every atlas patch at the (n, 3) offsets of `window`."""
-    reach = np.abs(window).max(axis=0)
+    radius = np.abs(window).max(axis=0)
 
     def fuse_tile(tile: tuple[slice, ...]) -> tuple[np.ndarray, Votes]:
-        corner = np.array([span.start for span in tile]) - reach
-        inside = np.argwhere(band[tile]) + reach
-        shape = tuple(inside.max(axis=0) + reach + 1)
+        corner = np.array([span.start for span in tile]) - radius
+        inside = np.argwhere(band[tile]) + radius
+        shape = tuple(inside.max(axis=0) + radius + 1)
         centres, steps = flat_offsets(inside, shape), flat_offsets(window, shape)
-        rows = _number_reached(centres, steps, int(np.prod(shape)))
-        reached = np.argwhere(rows.reshape(shape) >= 0) + corner
-        on_grid = np.clip(reached, 0, np.array(band.shape) - 1)
+        rows = _number_covered(centres, steps, int(np.prod(shape)))
+        covered = np.argwhere(rows.reshape(shape) >= 0) + corner
+        on_grid = np.clip(covered, 0, np.array(band.shape) - 1)
         flat = flat_offsets(on_grid, band.shape)
         labels = np.stack([voter.labels.ravel()[flat] for voter in voters], axis=1)
-        labels[(on_grid != reached).any(axis=1)] = OUTSIDE
+        labels[(on_grid != covered).any(axis=1)] = OUTSIDE
         vectors = np.stack([voter.describe(on_grid) for voter in voters], axis=1)
         votes = Votes.empty(len(inside))
         factors = np.ones((len(inside), len(voters)), np.float32)
@@ -65,9 +65,9 @@ def window_fusion(
             if voter.dissimilarity is not None:
                 factors[:, place] = voter.dissimilarity[tile][band[tile]]
         places = (rows, centres, steps)
-        own = target(inside + corner)
+        queries = target(inside + corner)
         candidates = (vectors, labels, factors)
-        _search(own, candidates, places, float(sharpness), votes.labels, votes.shares)
+        _search(queries, candidates, places, float(sharpness), votes.labels, votes.shares)
         return inside + corner, votes
 
     tiles = [t for t in product(*(chunks(n, _TILE_SIDE) for n in band.shape)) if band[t].any()]
@@ -79,8 +79,8 @@ def window_fusion(
 
 
 @kernel
-def _number_reached(centres: np.ndarray, steps: np.ndarray, size: int) -> np.ndarray:
-    """Number, in order, the places that some window reaches; the rest get -1."""
+def _number_covered(centres: np.ndarray, steps: np.ndarray, size: int) -> np.ndarray:
+    """Number, in order, the places that some window covers; the rest get -1."""
     rows = np.full(size, -1, np.int32)
     for centre in centres:
         for step in steps:
@@ -107,7 +107,7 @@ def _search(
     _, atlases, width = vectors.shape
     distances = np.empty(len(steps) * atlases, np.float32)
     candidates = np.empty(len(steps) * atlases, np.uint16)
-    totals = np.zeros(OUTSIDE, np.float32)
+    totals = np.zeros(UNANNOTATED, np.float32)
     for n in range(len(centres)):
         for step in range(len(steps)):
             row = np.uint32(rows[np.uint64(centres[n] + steps[step])])

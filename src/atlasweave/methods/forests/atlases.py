@@ -53,9 +53,11 @@ def voxel_forest(
     def train() -> Arrays:
         scan, labels = atlas_scan(atlas, settings, scale.voxel_mm), atlas.labels()
         focus = focus_of(labels if options.focused else None, scan.grid, scale.focus_mm)
-        own = warp_labels(labels, scan.grid, outside=0).voxels
-        forest = train_near(focus, scan, None if regression else own, scale.forest, settings.seed)
-        return vars(forest) | {"labels": own}
+        indices = warp_labels(labels, scan.grid, outside=0).voxels
+        forest = train_near(
+            focus, scan, None if regression else indices, scale.forest, settings.seed
+        )
+        return vars(forest) | {"labels": indices}
 
     sizes = replace(scale, supervoxel_mm=0, compactness=0)
     recipe = sizes, options.focused, settings.hounsfield_window, settings.seed

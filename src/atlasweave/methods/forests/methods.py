@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.correspondence.matches import Matches
-from atlasweave.fusion.votes import Votes, abstaining, majority_vote, weighted_votes
+from atlasweave.fusion.votes import NO_VOTE, Votes, abstaining, majority_vote, weighted_votes
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.resample import Warp, warp_labels
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import OUTSIDE, LabelMap
+from atlasweave.image.volumes import LabelMap
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.localisation.atlas_summary import summary_of
@@ -40,17 +40,17 @@ _GUIDANCE = 0.15
 def svf(library: Library, target: Target, options: SvfOptions) -> Estimate:
     """Each of the target's supervoxels takes the labels of the atlases' that it matches."""
     settings = library.settings
-    poll = _Poll.of(library, target, options, voters=options.voters)
-    ballot, among, keep = poll.ballot, poll.among, options.matches
-    scale, supervoxels = ballot.scale, ballot.supervoxels
+    voting = _Voting.of(library, target, options, voters=options.voters)
+    among, keep = voting.among, options.matches
+    scale, supervoxels = voting.target.scale, voting.target.supervoxels
     if options.mutual:
-        own = encode(ballot.scan, supervoxels, poll.mask(), scale, settings.seed)
+        reverse = encode(voting.target.scan, supervoxels, voting.mask(), scale, settings.seed)
 
     def candidates(atlas: Atlas, level: int) -> tuple[np.ndarray, np.ndarray]:
         source = supervoxel_atlas(atlas, settings, options, level)
-        affine = poll.affines[atlas.name]
+        affine = voting.affines[atlas.name]
         pose = np.linalg.inv(affine[:3, :3])
-        matches = ballot.matches(source.encoding, pose, among, keep=keep)
+        matches = voting.target.matches(source.encoding, pose, among, keep=keep)
         weights = matches.shares.astype(float) ** _SHARPNESS
         if options.guided:
             expected = transform_points(affine, supervoxels.centres_mm[among])
@@ -60,48 +60,48 @@ def svf(library: Library, target: Target, options: SvfOptions) -> Estimate:
         if options.mutual:
             scan = atlas_scan(atlas, settings, scale.voxel_mm)
             image = scale.forest.box_means(scan.voxels, scale.voxel_mm)
-            back = Matches(*own.forest.vote(image, source.voters, keep=keep, pose=affine[:3, :3]))
-            weights *= matches.mutual(back, among)
+            back = reverse.forest.vote(image, source.voters, keep=keep, pose=affine[:3, :3])
+            weights *= matches.mutual(Matches(*back), among)
         weights /= weights.sum(axis=1, keepdims=True) + 1e-300
         return source.labels[matches.sources], weights
 
-    def consult(atlas: Atlas) -> np.ndarray:
+    def all_scales(atlas: Atlas) -> np.ndarray:
         return np.concatenate([candidates(atlas, level) for level in range(options.scales)], axis=2)
 
-    labels, weights = np.stack(tracked_map("Asking forests", consult, poll.atlases), axis=1)
+    labels, weights = np.stack(tracked_map("Applying forests", all_scales, voting.atlases), axis=1)
     labels = labels.astype(np.uint16)
     weights /= (np.bincount(labels.ravel(), weights.ravel())[labels] + 1) ** options.balance
-    votes = _weighted_vote(labels, weights, poll.atlases)
+    votes = _weighted_vote(labels, weights, voting.atlases)
     rows = np.full(len(supervoxels.sizes), -1)
     rows[among] = np.where((votes.labels * votes.shares).any(axis=1), np.arange(len(among)), -1)
     rows = rows[supervoxels.indices]
     voted = rows[rows >= 0]
     empty = LabelMap(np.zeros(rows.shape, np.uint16), supervoxels.grid)
     soft = Votes(votes.labels[voted], votes.shares[voted]).onto(empty, np.argwhere(rows >= 0))
-    return Estimate(soft, tuple(atlas.name for atlas in poll.atlases))
+    return Estimate(soft, tuple(atlas.name for atlas in voting.atlases))
 
 
 def label_forest(library: Library, target: Target, options: VoxelForestOptions) -> Estimate:
     """Each atlas's forest names the structure of each voxel."""
-    poll = _Poll.of(library, target, options)
+    voting = _Voting.of(library, target, options)
 
     def predict(atlas: Atlas, points: np.ndarray, pose: np.ndarray) -> np.ndarray:
         forest, _ = voxel_forest(atlas, library.settings, options, regression=False)
-        return forest.vote(poll.ballot.image, points[:, None], pose=pose)[0][:, 0]
+        return forest.vote(voting.target.image, points[:, None], pose=pose)[0][:, 0]
 
-    return _vote_on_voxels(poll, predict, options)
+    return _vote_on_voxels(voting, predict, options)
 
 
 def regression_forest(library: Library, target: Target, options: VoxelForestOptions) -> Estimate:
     """Each atlas's forest places each voxel in the atlas, whose label it then takes."""
-    poll = _Poll.of(library, target, options)
+    voting = _Voting.of(library, target, options)
 
     def predict(atlas: Atlas, points: np.ndarray, pose: np.ndarray) -> np.ndarray:
         forest, labels = voxel_forest(atlas, library.settings, options, regression=True)
-        places = forest.regress(poll.ballot.image, points, pose=pose) / labels.grid.spacing_mm
+        places = forest.regress(voting.target.image, points, pose=pose) / labels.grid.spacing_mm
         return labels.voxels[tuple(np.rint(places).astype(int).T)]
 
-    return _vote_on_voxels(poll, predict, options)
+    return _vote_on_voxels(voting, predict, options)
 
 
 def affine(library: Library, target: Target, options: AffineOptions) -> Estimate:
@@ -120,7 +120,7 @@ def affine(library: Library, target: Target, options: AffineOptions) -> Estimate
 def supervoxel_ceiling(
     library: Library, target: Target, truth: LabelMap, options: ForestOptions
 ) -> Estimate:
-    """The best that one label per supervoxel can do, given the true, upright structure indices."""
+    """The best that one label per supervoxel can do, given the true labels on the target's grid."""
     scale = options.scale(library.settings, target.scan.grid)
     supervoxels = scale.supervoxels(coarse_scan(target.scan, library.settings, scale.voxel_mm))
     best = supervoxels.flattened(warp_labels(truth, supervoxels.grid, outside=0))
@@ -128,10 +128,10 @@ def supervoxel_ceiling(
 
 
 @dataclass(frozen=True, eq=False)
-class _Poll:
-    """Which atlases are asked, in what pose, and about which of the target's supervoxels."""
+class _Voting:
+    """Which atlases vote, in what pose, and on which of the target's supervoxels."""
 
-    ballot: TargetSupervoxels
+    target: TargetSupervoxels
     atlases: list[Atlas]
     affines: dict[str, np.ndarray]
     among: np.ndarray
@@ -139,10 +139,10 @@ class _Poll:
     @classmethod
     def of(
         cls, library: Library, target: Target, options: ForestOptions, voters: int | None = 1
-    ) -> _Poll:
+    ) -> _Voting:
         settings, atlases = library.settings, list(library.atlases)
         scale = options.scale(settings, target.scan.grid)
-        ballot = TargetSupervoxels.of(
+        supervoxels = TargetSupervoxels.of(
             coarse_scan(target.scan, settings, scale.voxel_mm), scale, voters
         )
         if not options.posed:
@@ -150,35 +150,37 @@ class _Poll:
                 affines = template_affines(library, target)
                 atlases = nearest_atlases(library, target, affines, options.atlases)
             unmoved = {atlas.name: np.eye(4) for atlas in atlases}
-            return cls(ballot, atlases, unmoved, np.arange(len(ballot.voters)))
+            return cls(supervoxels, atlases, unmoved, np.arange(len(supervoxels.voters)))
         affines = locate(library, target).affines
         atlases = nearest_atlases(library, target, affines, options.atlases)
         region = [
-            transform_points(np.linalg.inv(affines[own.name]), summary_of(own, settings).probes_mm)
-            for own in atlases
+            transform_points(
+                np.linalg.inv(affines[atlas.name]), summary_of(atlas, settings).probes_mm
+            )
+            for atlas in atlases
         ]
-        return cls(ballot, atlases, affines, ballot.near(np.concatenate(region)))
+        return cls(supervoxels, atlases, affines, supervoxels.near(np.concatenate(region)))
 
     def mask(self) -> np.ndarray:
-        """The voxels that are asked about."""
-        return np.isin(self.ballot.supervoxels.indices, self.among, kind="table")
+        """The voxels that are voted on."""
+        return np.isin(self.target.supervoxels.indices, self.among, kind="table")
 
 
 def _vote_on_voxels(
-    poll: _Poll,
+    voting: _Voting,
     predict: Callable[[Atlas, np.ndarray, np.ndarray], np.ndarray],
     options: VoxelForestOptions,
 ) -> Estimate:
-    supervoxels, mask = poll.ballot.supervoxels, poll.mask()
+    supervoxels, mask = voting.target.supervoxels, voting.mask()
     points = np.argwhere(mask)
 
-    def consult(atlas: Atlas) -> LabelMap:
+    def labels_from(atlas: Atlas) -> LabelMap:
         labels = LabelMap(np.zeros(mask.shape, np.uint16), supervoxels.grid)
-        pose = np.linalg.inv(poll.affines[atlas.name][:3, :3])
+        pose = np.linalg.inv(voting.affines[atlas.name][:3, :3])
         labels.voxels[mask] = predict(atlas, points, pose)
         return supervoxels.flattened(labels) if options.svpre else labels
 
-    fused = _fused(tracked_map("Asking forests", consult, poll.atlases), poll.atlases)
+    fused = _fused(tracked_map("Applying forests", labels_from, voting.atlases), voting.atlases)
     if not options.svpost:
         return fused
     flat = supervoxels.flattened(fused.probabilities.labels())
@@ -193,13 +195,14 @@ def _fused(maps: list[LabelMap], atlases: list[Atlas]) -> Estimate:
 def _weighted_vote(labels: np.ndarray, weights: np.ndarray, atlases: list[Atlas]) -> Votes:
     """The vote on candidates shaped (atlases, supervoxels, matches)."""
     grid = Grid.regular((*labels.shape[1:], 1), 1)
-    maps = [LabelMap(own[..., None], grid) for own in labels]
-    labels = np.hstack([own.voxels for own in abstaining(maps, [a.indices for a in atlases])])
+    maps = [LabelMap(matched[..., None], grid) for matched in labels]
+    maps = abstaining(maps, [atlas.indices for atlas in atlases])
+    labels = np.hstack([label_map.voxels for label_map in maps])
     weights = np.hstack(list(weights))
     # With a least distance of 1, the vote's exponential gives these weights back.
     logs = np.log(weights + 1e-30)
     distances = 1 + logs.max(axis=1, keepdims=True) - logs
-    return weighted_votes(distances, np.where(weights > 0, labels[..., 0], OUTSIDE))
+    return weighted_votes(distances, np.where(weights > 0, labels[..., 0], NO_VOTE))
 
 
 METHODS: dict[str, Callable[..., Estimate]] = {

@@ -11,12 +11,12 @@ from atlasweave.fusion.votes import abstaining
 from atlasweave.image.grid import Box, Grid, affine_of, bounding_box, transform_points
 from atlasweave.image.intensity import sample_of, to_bytes
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
-from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import OUTSIDE, ByteImage, LabelMap
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
+from atlasweave.localisation.atlas_region import crop_atlas
 from atlasweave.localisation.locate import locate
 from atlasweave.methods.patches.options import PatchOptions
 from atlasweave.runtime.errors import InputError
@@ -32,7 +32,7 @@ _MARGIN = 0.15
 
 
 @dataclass(frozen=True, eq=False)
-class Aligned:
+class AlignedAtlases:
     """Bytes and labels, all on one grid. The atlases come nearest first."""
 
     target: ByteImage
@@ -42,7 +42,7 @@ class Aligned:
 
 
 @dataclass(frozen=True, eq=False)
-class _Cutout:
+class _StoredCrop:
     """An atlas around its labels, as bytes at the library's fine voxel size."""
 
     scan: ByteImage
@@ -51,34 +51,31 @@ class _Cutout:
     """Of the labels' box."""
 
     @classmethod
-    def of(cls, atlas: Atlas, settings: Settings) -> _Cutout:
-        def cut() -> Arrays:
-            scan, labels = atlas.scan(), atlas.labels()
-            labelled = bounding_box(labels.voxels) or scan.grid.whole
-            box = scan.grid.grow(labelled, 2 * _MARGIN * settings.region_mm)
-            grid = scan.grid.crop(box).coarsened(settings.fine_mm)
+    def of(cls, atlas: Atlas, settings: Settings) -> _StoredCrop:
+        def crop() -> Arrays:
+            cropped = crop_atlas(atlas, settings, 2 * _MARGIN * settings.region_mm)
             return {
-                "voxels": rescale_scan(settings.windowed(scan.crop(box)), grid).voxels,
-                "labels": SoftLabels.of(labels).resampled(grid).labels().voxels,
-                "affine": grid.affine,
-                "corners_mm": scan.grid.crop(labelled).corners_mm,
+                "voxels": cropped.image.voxels,
+                "labels": cropped.labels.voxels,
+                "affine": cropped.image.grid.affine,
+                "corners_mm": cropped.corners_mm,
             }
 
         recipe = settings.hounsfield_window, settings.region_mm, settings.fine_mm
-        stored = atlas.derived("patch-region", recipe, cut)
+        stored = atlas.derived("patch-region", recipe, crop)
         grid = Grid(stored["voxels"].shape, stored["affine"].copy())
         corners_mm = stored["corners_mm"].copy()
         return cls(ByteImage(stored["voxels"], grid), LabelMap(stored["labels"], grid), corners_mm)
 
 
-def align(library: Library, target: Target, options: PatchOptions) -> Aligned | None:
+def align(library: Library, target: Target, options: PatchOptions) -> AlignedAtlases | None:
     """None if the atlases' labels fall outside the scan."""
     settings, voxel_mm = library.settings, options.voxel_mm or library.settings.fine_mm
     affines = _affines(library, target, options)
 
     def corners_mm(n: int) -> np.ndarray:
-        own = _Cutout.of(library.atlases[n], settings).corners_mm
-        return transform_points(np.linalg.inv(affines[n]), own)
+        corners = _StoredCrop.of(library.atlases[n], settings).corners_mm
+        return transform_points(np.linalg.inv(affines[n]), corners)
 
     box = _region(tracked_map("Reading atlases", corners_mm, range(len(affines))), target, settings)
     if box is None:
@@ -96,19 +93,19 @@ def align(library: Library, target: Target, options: PatchOptions) -> Aligned | 
     )
 
     def move(n: int) -> tuple[ByteImage, LabelMap]:
-        cutout, warp = _Cutout.of(library.atlases[n], settings), Warp(affines[n])
-        own = rescale_scan(cutout.scan, cutout.scan.grid.coarsened(voxel_mm))
-        moved, labels = warp_scan(own, grid, warp), warp_labels(cutout.labels, grid, warp)
-        return moved if settings.hounsfield_window else _matched(moved, labels, scan), labels
+        stored, warp = _StoredCrop.of(library.atlases[n], settings), Warp(affines[n])
+        image = rescale_scan(stored.scan, stored.scan.grid.coarsened(voxel_mm))
+        moved, labels = warp_scan(image, grid, warp), warp_labels(stored.labels, grid, warp)
+        return moved if settings.hounsfield_window else _stretched(moved, labels, scan), labels
 
     scans, labels = zip(*tracked_map("Aligning atlases", move, chosen), strict=True)
     atlases = [library.atlases[n] for n in chosen]
     voting = abstaining(labels, [atlas.indices for atlas in atlases])
-    return Aligned(scan, tuple(atlas.name for atlas in atlases), list(scans), voting)
+    return AlignedAtlases(scan, tuple(atlas.name for atlas in atlases), list(scans), voting)
 
 
 def landmarks_of(atlas: Atlas, folder: Path) -> dict[str, np.ndarray]:
-    """An atlas's landmarks in its upright frame, from the file of its name."""
+    """An atlas's landmarks in its canonical orientation, from the file of its name."""
     paths = [folder / f"{atlas.name}{ending}" for ending in _LANDMARK_ENDINGS]
     found = [path for path in paths if path.is_file()]
     if len(found) != 1:
@@ -155,9 +152,11 @@ def _affines(library: Library, target: Target, options: PatchOptions) -> list[np
 
 
 def _landmark_affine(atlas: Atlas, target: Target, folder: Path) -> np.ndarray:
-    own = landmarks_of(atlas, folder)
-    names = [name for name in own if name in target.landmarks_mm]
-    points = np.array([[target.landmarks_mm[name], own[name]] for name in names]).reshape(-1, 2, 3)
+    atlas_mm = landmarks_of(atlas, folder)
+    names = [name for name in atlas_mm if name in target.landmarks_mm]
+    points = np.array([[target.landmarks_mm[name], atlas_mm[name]] for name in names]).reshape(
+        -1, 2, 3
+    )
     sides = points[:, 0], points[:, 1]
     if len(names) < 3 or any(np.linalg.matrix_rank(p - p[0], rtol=0.01) < 2 for p in sides):
         raise InputError(
@@ -172,18 +171,18 @@ def _landmark_affine(atlas: Atlas, target: Target, folder: Path) -> np.ndarray:
 
 
 def _thumbnail(atlas: Atlas, settings: Settings) -> ByteImage:
-    """The cutout, coarse: unlike the whole scan, it is windowed as the target's region is."""
-    scan = _Cutout.of(atlas, settings).scan
+    """The crop, coarse: unlike the whole scan, it is windowed as the target's region is."""
+    scan = _StoredCrop.of(atlas, settings).scan
     return rescale_scan(scan, scan.grid.coarsened(settings.coarse_mm))
 
 
-def _matched(scan: ByteImage, labels: LabelMap, target: ByteImage) -> ByteImage:
+def _stretched(scan: ByteImage, labels: LabelMap, target: ByteImage) -> ByteImage:
     """Stretch an atlas's intensities to the target's, over what both cover."""
     covered = sample_of(labels.voxels) != OUTSIDE
     if not covered.any():
         return scan
     (low, high), (new_low, new_high) = (
-        np.percentile(sample_of(own.voxels)[covered], [5, 95]) for own in (scan, target)
+        np.percentile(sample_of(image.voxels)[covered], [5, 95]) for image in (scan, target)
     )
     step = max(high - low, 1) / max(new_high - new_low, 1)
     return to_bytes(scan, (low - step * new_low, low + step * (255 - new_low)))

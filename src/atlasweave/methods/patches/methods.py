@@ -18,7 +18,7 @@ from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.methods.estimate import Estimate
 from atlasweave.methods.patches.alpha import choose_alpha
-from atlasweave.methods.patches.atlases import Aligned, align
+from atlasweave.methods.patches.atlases import AlignedAtlases, align
 from atlasweave.methods.patches.options import (
     CoordinateOptions,
     EuclideanOptions,
@@ -42,7 +42,7 @@ _REFINING = "Comparing patches"
 
 
 def _by_distances(
-    aligned: Aligned, rough: SoftLabels | None, settings: Settings, options: EuclideanOptions
+    aligned: AlignedAtlases, rough: SoftLabels | None, settings: Settings, options: EuclideanOptions
 ) -> SoftLabels:
     """`geodesic` and `euclidean`: context from the last estimate, renewed at each level."""
     pyramid = Pyramid.of(aligned, settings, options)
@@ -68,15 +68,18 @@ def _by_distances(
         estimate = _by_fixed_context(pyramid, coordinate_context, given, pyramid.vote(), levels=1)
     for level, grid in enumerate(pyramid.grids):
         if level or not finer:
-            place, doubt = context(aligned.target, estimate), pyramid.boundaries(estimate, grid)
+            place, contested = context(aligned.target, estimate), pyramid.boundaries(estimate, grid)
             grown = alpha * options.alpha_growth**level
-            estimate = pyramid.refine(doubt, place, examples[level], grown)
+            estimate = pyramid.refine(contested, place, examples[level], grown)
         report(_REFINING, level + 1, len(pyramid.grids))
     return estimate
 
 
 def _by_coordinates(
-    aligned: Aligned, rough: SoftLabels | None, settings: Settings, options: CoordinateOptions
+    aligned: AlignedAtlases,
+    rough: SoftLabels | None,
+    settings: Settings,
+    options: CoordinateOptions,
 ) -> SoftLabels:
     """`coordinates`: position in the aligned frame as context, at every level."""
     pyramid = Pyramid.of(aligned, settings, options)
@@ -94,14 +97,14 @@ def _by_fixed_context(
     alpha = choose_alpha(pyramid, context, examples[0]) if alpha is None else alpha
     place = context(pyramid.aligned.target, estimate)
     for level, grid in enumerate(grids):
-        doubt = pyramid.boundaries(estimate, grid) if level else disputes(estimate)
-        estimate = pyramid.refine(doubt, place, examples[level], alpha)
+        contested = pyramid.boundaries(estimate, grid) if level else disputes(estimate)
+        estimate = pyramid.refine(contested, place, examples[level], alpha)
         report(_REFINING, level + 1, len(pyramid.grids))
     return estimate
 
 
 def _by_window(
-    aligned: Aligned, rough: SoftLabels | None, _: Settings, options: WindowOptions
+    aligned: AlignedAtlases, rough: SoftLabels | None, _: Settings, options: WindowOptions
 ) -> SoftLabels:
     """Coupé et al. (2011): every patch in a window, wherever any atlas has a structure."""
     grid = aligned.target.grid
@@ -158,8 +161,8 @@ def _presets(default: PatchOptions) -> dict[str, PatchOptions]:
         "paper-abdomen": {"atlases": 50, "levels": 4, "start": "coordinates", "graph_cut": True},
     }
     return {"default": default} | {
-        name: replace(default, **{k: v for k, v in (both | own).items() if hasattr(default, k)})
-        for name, own in papers.items()
+        name: replace(default, **{k: v for k, v in (both | paper).items() if hasattr(default, k)})
+        for name, paper in papers.items()
     }
 
 
