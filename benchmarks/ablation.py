@@ -20,14 +20,14 @@ from common import arguments, cached, print_table, run, timed
 
 import atlasweave
 from atlasweave.methods.auto import AutoOptions
-from atlasweave.methods.auto.finish import smoothed
-from atlasweave.methods.auto.learn import learn_clean_up, learn_corrector
-from atlasweave.methods.auto.rounds import revisited, rounds_of
-from atlasweave.methods.auto.trials import leave_one_out, mean_dice, scores_of
+from atlasweave.methods.auto.clean_up import smoothed
+from atlasweave.methods.auto.leave_one_out import Training, leave_one_out
+from atlasweave.methods.auto.outline import apply_stages, learn_stages
+from atlasweave.methods.auto.regions import fusion_mm
 from atlasweave.runtime.threads import use_threads
 from atlasweave.workflows.build import assemble, checked_dataset, store_cases
 
-TRIALS_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9, 8)}
+CASES_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9, 8)}
 VARIANTS = {
     "Default": {},
     "No deformable step": {"deformable": False},
@@ -48,42 +48,36 @@ ORGANS = {"spleen": 1, "pancreas": 11}
 
 def stage_figures(dataset, folder):
     library = assemble(*store_cases(checked_dataset(dataset)[0], folder), learned=False)
-    most, voters = TRIALS_AND_VOTERS[dataset.name]
-    default, rounds = AutoOptions(atlases=voters), rounds_of(library.settings)
+    most, voters = CASES_AND_VOTERS[dataset.name]
+    default = AutoOptions(atlases=voters, unet=False)
+    has_one_grid = fusion_mm(library.settings) == library.settings.fine_mm
 
     @cache
-    def drafted(options):
-        seconds, trials = timed(leave_one_out, library, options, most)
-        return seconds / len(trials), trials
-
-    @cache
-    def corrected(options):
-        seconds, trials = drafted(replace(options, corrections=2, revisit=True))
-        model, results, scores = learn_corrector(library, trials, options)
-        return seconds + timed(correct_one, trials[0].draft, model)[0], results, scores
-
-    def correct_one(draft, model):
-        for number, network in enumerate(model.networks):
-            draft = revisited(draft, library, model.revisited) if number else draft
-            draft = rounds[number].corrected(draft, network)
+    def voted(options):
+        seconds, cases = timed(leave_one_out, library, options, most)
+        return seconds / len(cases), Training.of(cases)
 
     def measure(options):
-        seconds, trials, scores = corrected(replace(options, clean_up=True, smoothness=0))
-        if options.clean_up:
-            _, trials, scores = learn_clean_up(trials, scores)
-        if options.smoothness:
-            drafts = [trial.draft for trial in trials]
-            cuts = [timed(smoothed, d.beliefs[-1], d.view.fine, options.smoothness) for d in drafts]
-            seconds += np.mean([cut[0] for cut in cuts])
-            scores = scores_of([t.believing(cut[1]) for t, cut in zip(trials, cuts, strict=True)])
-        return f"{mean_dice(scores):.3f} ({seconds:.1f} s)"
+        after_the_vote = {"corrections": 2, "revisit": True, "clean_up": True, "smoothness": 0}
+        seconds, start = voted(replace(options, **after_the_vote))
+        model, training = learn_stages(library, start, options)
+
+        def finish(labelling):
+            return smoothed(apply_stages(library, model, labelling, options), options.smoothness)
+
+        seconds += timed(finish, start.cases[0].labelling)[0]
+        cases = [
+            replace(case, labelling=smoothed(case.labelling, options.smoothness))
+            for case in training.cases
+        ]
+        return f"{training.with_cases(cases).mean_dice:.3f} ({seconds:.1f} s)"
 
     leave_one_out(library, default, 1)  # loads the kernels
     for name, changes in VARIANTS.items():
         options = replace(default, **changes)
-        if len(rounds) == 1 and (options.corrections == 1 or not options.revisit):
+        if has_one_grid and (options.corrections == 1 or not options.revisit):
             yield "same as default"
-        elif len(rounds) == 1 and options.fine_patches:
+        elif has_one_grid and options.fine_patches:
             yield "one grid only"
         else:
             yield cached(folder / f"{name}.json", lambda options=options: measure(options))
@@ -117,7 +111,9 @@ def alone_figure(dataset, label, folder):
         return nibabel.Nifti1Image(voxels, labels.affine)
 
     images = sorted(dataset.glob("imagesTr/*.gz"))
-    pairs = {own.name.split(".")[0]: (own, only(dataset / "labelsTr" / own.name)) for own in images}
+    pairs = {
+        path.name.split(".")[0]: (path, only(dataset / "labelsTr" / path.name)) for path in images
+    }
     return f"{atlasweave.build(pairs, folder).structures[0].expected_dice:.3f}"
 
 
@@ -126,8 +122,8 @@ if __name__ == "__main__":
     folder = given.cache / "ablation"
     if "stages" in given.parts:
         with use_threads(None):
-            columns = [list(stage_figures(given.data / n, folder / n)) for n in TRIALS_AND_VOTERS]
-        print_table("Stages", ["", *TRIALS_AND_VOTERS], zip(VARIANTS, *columns, strict=True))
+            columns = [list(stage_figures(given.data / n, folder / n)) for n in CASES_AND_VOTERS]
+        print_table("Stages", ["", *CASES_AND_VOTERS], zip(VARIANTS, *columns, strict=True))
     if "counts" in given.parts:
         rows = []
         for name, counts in COUNTS.items():
@@ -139,5 +135,5 @@ if __name__ == "__main__":
         print_table("Dice against the number of atlases", header, rows)
     if "alone" in given.parts:
         abdomen = given.data / "abdomen"
-        rows = [[own, alone_figure(abdomen, ORGANS[own], folder / own)] for own in ORGANS]
+        rows = [[name, alone_figure(abdomen, ORGANS[name], folder / name)] for name in ORGANS]
         print_table("One organ alone", ["Organ", "Expected Dice"], rows)

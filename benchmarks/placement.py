@@ -14,7 +14,7 @@ from atlasweave.image.grid import bounding_box
 from atlasweave.image.target import Target
 from atlasweave.localisation import locate
 from atlasweave.methods.auto import AutoOptions
-from atlasweave.methods.auto.draft import make_draft
+from atlasweave.methods.auto.initial import initial_labelling
 from atlasweave.runtime.threads import thread_map, use_threads
 from atlasweave.workflows.build import assemble, checked_dataset, store_cases
 
@@ -29,12 +29,12 @@ def is_misplaced(library, atlas, half):
         ends = 0, (span.start + span.stop) // 2, scan.grid.shape[0]
         box = slice(*ends[half : half + 2]), *scan.grid.whole[1:]
         scan, truth = scan.crop(box), truth.crop(box)
-    draft = make_draft(
+    labelling = initial_labelling(
         library, Target(scan, atlas.orientation), AutoOptions(atlases=3, patches=False)
     )
-    if draft is None:
+    if labelling is None:
         return True
-    found, true = draft.beliefs[-1].resampled(truth.grid).labels().voxels, truth.voxels
+    found, true = labelling.probabilities.resampled(truth.grid).labels().voxels, truth.voxels
     return 4 * np.sum((found == true) & (true > 0)) < np.sum(found > 0) + np.sum(true > 0)
 
 

@@ -12,9 +12,10 @@ from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.settings import Settings
 from atlasweave.localisation import locate
-from atlasweave.methods.auto.draft import choose_voters
-from atlasweave.methods.auto.finish import largest_pieces
-from atlasweave.methods.auto.trust import Trust, doubts_about
+from atlasweave.methods.auto import correction
+from atlasweave.methods.auto.clean_up import largest_pieces
+from atlasweave.methods.auto.initial import choose_voters
+from atlasweave.methods.auto.quality import QualityEstimator, doubts_about
 from atlasweave.workflows import build
 
 LEFT_TWIN, NODULE = 2, 5
@@ -46,8 +47,8 @@ def dice_of(library, case, **options):
 def test_any_thread_count_gives_the_same_probabilities(cohort, library, tmp_path):
     scan, _, affine = cohort[5]
     first, second = (
-        atlasweave.segment(own, (scan, affine), threads=threads, probabilities=True)[0]
-        for own, threads in ((library, 3), (built(tmp_path, cohort[:4], threads=1), 1))
+        atlasweave.segment(built_library, (scan, affine), threads=threads, probabilities=True)[0]
+        for built_library, threads in ((library, 3), (built(tmp_path, cohort[:4], threads=1), 1))
     )
     assert np.array_equal(first.labels, second.labels)
     assert np.array_equal(first.probability(1), second.probability(1))
@@ -57,14 +58,14 @@ def test_a_lone_atlas_labels_a_scan_and_promises_nothing(cohort, tmp_path):
     lone = built(tmp_path, cohort[:1])
     assert all(structure.expected_dice is None for structure in lone.structures)
     searched, plain = (
-        np.mean(list(dice_of(lone, cohort[5], options=own).values()))
-        for own in ({}, {"patches": False})
+        np.mean(list(dice_of(lone, cohort[5], options=options).values()))
+        for options in ({}, {"patches": False})
     )
     assert searched > max(plain, 0.75)
 
 
 def test_a_structure_that_one_atlas_alone_labelled_is_found(cohort, tmp_path):
-    partial = [(scan, np.where(own == NODULE, 0, own), at) for scan, own, at in cohort[1:4]]
+    partial = [(scan, np.where(ids == NODULE, 0, ids), at) for scan, ids, at in cohort[1:4]]
     assert dice_of(built(tmp_path, [cohort[0], *partial]), cohort[5])[NODULE] > 0.7
 
 
@@ -111,12 +112,12 @@ def two_grid_library(cohort, tmp_path_factory):
     settings = Settings(None, 26 * voxel_mm, 2 * voxel_mm, 1.8 * voxel_mm, voxel_mm)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "configure", lambda *_, **__: settings)
-        patch.setitem(atlasweave.methods.auto.learn.__globals__, "_GOOD_ENOUGH_DICE", 1)
+        patch.setattr(correction, "_GOOD_ENOUGH_DICE", 1)
         return built(tmp_path_factory.mktemp("two-grids"), cohort[:3])
 
 
 def test_voters_are_added_for_a_rare_structure():
-    ranked = [SimpleNamespace(indices=own) for own in [(1,), (1,), (1,), (1, 2), (1,)]]
+    ranked = [SimpleNamespace(indices=ids) for ids in [(1,), (1,), (1,), (1, 2), (1,)]]
     assert choose_voters(ranked, 2) == [ranked[0], ranked[1], ranked[3]]
 
 
@@ -133,30 +134,36 @@ def test_strays_go_unless_they_may_join_beyond_the_view():
     assert volume() == 48
 
 
-def test_confidence_follows_the_signs_that_tracked_dice():
+def test_confidence_follows_the_features_that_tracked_dice():
     crispness = np.linspace(0.6, 0.95, 12)
-    signs = [{1: np.array([3, own, 0.8, 0.9])} for own in crispness]
-    dice = [{1: own - 0.05} for own in crispness]
-    trust = Trust.fit(signs, dice, [(0.3, 40), (0.4, 42)], 1)
-    assert trust.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(0.85, abs=0.01)
-    blurred = [{1: own[1] - [0, 0.1, 0, 0]} for own in signs]
-    shifted = trust.shifted(signs[:3], blurred[:3])
-    assert shifted.confidence(blurred[7]) == pytest.approx(trust.confidence(signs[7]))
-    assert not doubts_about(0.5, 43, {1: 0.7}, trust)
+    features = [{1: np.array([3, value, 0.8, 0.9])} for value in crispness]
+    dice = [{1: value - 0.05} for value in crispness]
+    estimator = QualityEstimator.fit(features, dice, [(0.3, 40), (0.4, 42)], 1)
+    assert estimator.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(
+        0.85, abs=0.01
+    )
+    blurred = [{1: value[1] - [0, 0.1, 0, 0]} for value in features]
+    shifted = estimator.shifted(features[:3], blurred[:3])
+    assert shifted.confidence(blurred[7]) == pytest.approx(estimator.confidence(features[7]))
+    assert not doubts_about(0.5, 43, {1: 0.7}, estimator)
     for agreement, mismatch, confidence in [(0.01, 43, 0.7), (0.5, 50, 0.7), (0.5, 43, 0.4)]:
-        assert doubts_about(agreement, mismatch, {1: confidence}, trust)
-    assert doubts_about(0.04, 43, {1: 0.7}, trust)
-    assert not doubts_about(0.04, 43, {1: 0.7}, Trust.fit(signs, dice, [(0.06, 42)], 1))
+        assert doubts_about(agreement, mismatch, {1: confidence}, estimator)
+    assert doubts_about(0.04, 43, {1: 0.7}, estimator)
+    assert not doubts_about(
+        0.04, 43, {1: 0.7}, QualityEstimator.fit(features, dice, [(0.06, 42)], 1)
+    )
 
 
-def test_one_failed_trial_among_few_neither_lowers_confidence_nor_excuses_a_misfit():
-    signs = [{1: np.array([3, own, 0.8, 0.9])} for own in (0.9, 0.91, 0.88)]
-    trust = Trust.fit(signs, [{1: 0.85}, {1: 0.86}, {1: 0.1}], [(0.2, 42), (0.2, 43), (0.1, 60)], 1)
-    assert trust.confidence(signs[2])[1] > 0.8
-    assert doubts_about(0.2, 57, {1: 0.85}, trust)
+def test_one_failed_case_among_few_neither_lowers_confidence_nor_excuses_a_misfit():
+    features = [{1: np.array([3, value, 0.8, 0.9])} for value in (0.9, 0.91, 0.88)]
+    estimator = QualityEstimator.fit(
+        features, [{1: 0.85}, {1: 0.86}, {1: 0.1}], [(0.2, 42), (0.2, 43), (0.1, 60)], 1
+    )
+    assert estimator.confidence(features[2])[1] > 0.8
+    assert doubts_about(0.2, 57, {1: 0.85}, estimator)
 
 
-def test_a_look_alike_that_wins_the_forests_vote_loses_the_audition(cohort, library, monkeypatch):
+def test_a_look_alike_that_wins_the_forests_vote_loses_once_aligned(cohort, library, monkeypatch):
     search_poses = locate.search_poses
 
     def misled(*arguments):
@@ -167,7 +174,7 @@ def test_a_look_alike_that_wins_the_forests_vote_loses_the_audition(cohort, libr
         turned[:, 3] += middle - turned @ np.linalg.inv(best.affine) @ middle
         return [best._replace(support=1.2 * best.support, affine=turned), best, *others]
 
-    monkeypatch.setattr(locate, "scout", misled)
+    monkeypatch.setattr(locate, "search_poses", misled)
     assert np.mean(list(dice_of(library, cohort[5]).values())) > 0.85
     monkeypatch.setattr(locate, "_MOST_CONTENDERS", 1)
     assert np.mean(list(dice_of(library, cohort[5]).values())) < 0.5

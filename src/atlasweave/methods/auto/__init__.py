@@ -1,8 +1,7 @@
-"""The default method: forests find the atlases, patches fuse them, and a corrector finishes."""
+"""The default method: forests find the atlases, they vote, and small networks finish."""
 
-from atlasweave.methods.auto.label import label
-from atlasweave.methods.auto.learn import learn, prepare
 from atlasweave.methods.auto.options import AutoOptions
+from atlasweave.methods.auto.outline import label, learn, prepare
 
 __all__ = ["METHODS", "PRESETS", "learn", "prepare"]
 

@@ -34,18 +34,25 @@ _GEODESIC_GAMMA = 0.1
 
 
 @dataclass(frozen=True, eq=False)
-class Aligned:
+class WarpedAtlas:
     region: AtlasRegion
     warp: Warp
 
 
-def fuse(
-    view: View, aligned: Sequence[Aligned], settings: Settings, options: AutoOptions
-) -> tuple[tuple[SoftLabels, ...], float]:
-    """Three votes: a plain one, one weighted by regions, and its mean with one by patches.
+@dataclass(frozen=True, eq=False)
+class Fusion:
+    majority: SoftLabels
+    regional: SoftLabels
+    """Each atlas is weighted by how well it matches around each voxel."""
+    best: SoftLabels
+    """The regional vote or, where patches are searched, its mean with theirs."""
+    mismatch: float
+    """The atlases' mean dissimilarity to the scan, over the structures."""
 
-    With them comes the atlases' mean unlikeness to the scan, over the structures.
-    """
+
+def fuse(
+    view: View, aligned: Sequence[WarpedAtlas], settings: Settings, options: AutoOptions
+) -> Fusion:
     medium = _Level.of(view, "medium", aligned, fusion_mm(settings))
     majority, start = medium.majority, medium.majority.labels()
     disputed = np.zeros(majority.grid.shape, bool)
@@ -53,10 +60,10 @@ def fuse(
         disputed[region.box] |= (region.values > 0) & (region.values < 1)
     regional = medium.regional_vote(start, disputed)
     labelled = np.flatnonzero(majority.total() > 0.3)
-    mismatch = sum(float(own.take(labelled).sum()) for own in medium.dissimilarities)
+    mismatch = sum(float(volume.take(labelled).sum()) for volume in medium.dissimilarities)
     mismatch /= max(len(labelled), 1) * len(aligned)
     if not _searches_patches(options, len(aligned)):
-        return (majority, regional, regional), mismatch
+        return Fusion(majority, regional, regional, mismatch)
     band = disputed | boundary_band(start.voxels)
     patched = medium.patch_vote(start, band, options.context_weight)
     if options.fine_patches:
@@ -65,7 +72,7 @@ def fuse(
         patched = fine.patch_vote(start, boundary_band(start.voxels, 2), options.context_weight)
     if len(aligned) > 1:  # a lone atlas is sure of everything, and would outvote its patches
         patched = patched.blended(regional.resampled(patched.grid))
-    return (majority, regional, patched), mismatch
+    return Fusion(majority, regional, patched, mismatch)
 
 
 def _searches_patches(options: AutoOptions, voters: int) -> bool:
@@ -92,18 +99,18 @@ class _Level:
     unit_mm: float
 
     @classmethod
-    def of(cls, view: View, name: str, aligned: Sequence[Aligned], unit_mm: float) -> _Level:
+    def of(cls, view: View, name: str, aligned: Sequence[WarpedAtlas], unit_mm: float) -> _Level:
         scan = getattr(view, name)
         labels = thread_map(
-            lambda own: warp_labels(own.region.labels, scan.grid, own.warp), aligned
+            lambda atlas: warp_labels(atlas.region.labels, scan.grid, atlas.warp), aligned
         )
-        labels = abstaining(labels, [own.region.atlas.indices for own in aligned])
+        labels = abstaining(labels, [atlas.region.atlas.indices for atlas in aligned])
         majority, descriptors = majority_vote(labels), self_similarity(scan)
         samples = np.flatnonzero(majority.total() > 0)
         samples = samples[:: len(samples) // _MATCHED_SAMPLES + 1]
 
-        def compare(own: Aligned) -> tuple[ByteImage, np.ndarray]:
-            image = warp_scan(getattr(own.region.view, name), scan.grid, own.warp)
+        def compare(atlas: WarpedAtlas) -> tuple[ByteImage, np.ndarray]:
+            image = warp_scan(getattr(atlas.region.view, name), scan.grid, atlas.warp)
             image = matched(image, scan, samples)
             return image, regional_dissimilarity(image, descriptors, unit_mm)
 
@@ -112,8 +119,8 @@ class _Level:
 
     def regional_vote(self, start: LabelMap, band: np.ndarray) -> SoftLabels:
         flat = np.flatnonzero(band)
-        distances = np.stack([own.take(flat) for own in self.dissimilarities], axis=1)
-        labels = np.stack([own.voxels.take(flat) for own in self.labels], axis=1)
+        distances = np.stack([volume.take(flat) for volume in self.dissimilarities], axis=1)
+        labels = np.stack([volume.voxels.take(flat) for volume in self.labels], axis=1)
         votes = weighted_votes(distances, labels, sharpness=REGIONAL_SHARPNESS)
         return votes.onto(start, np.argwhere(band))
 
@@ -150,5 +157,5 @@ class _Level:
         """A factor for each channel. One that any side lacks drops out of the comparison."""
         if not weight:
             return np.zeros(CHANNELS, np.float32)
-        present = [channels_of(label_boxes(own.voxels)) for own in (start, *self.labels)]
+        present = [channels_of(label_boxes(labels.voxels)) for labels in (start, *self.labels)]
         return np.all(present, axis=0) * np.float32(np.sqrt(weight))

@@ -1,6 +1,6 @@
 """The labelled region of an atlas, ready to be aligned, and the same region in a scan."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,12 +12,13 @@ from atlasweave.image.resample import rescale_scan
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.library.atlas import Arrays, Atlas
+from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.atlas_region import crop_atlas
 
 # As shares of the context's size:
 _MARGIN = 0.16
-_FOCUS_REACH = 0.05
+_FOCUS_RADIUS = 0.05
 
 _FOCUS_FLOOR = 0.2
 
@@ -80,18 +81,26 @@ class AtlasRegion:
 
 
 @dataclass(frozen=True, eq=False)
-class Placed:
+class PlacedAtlas:
     """An atlas, and the affine from the target's mm to its own."""
 
     region: AtlasRegion
     affine: np.ndarray
 
+    @classmethod
+    def all_of(cls, library: Library, affines: Mapping[str, np.ndarray]) -> list[PlacedAtlas]:
+        atlases = {atlas.name: atlas for atlas in library.atlases}
+        return [
+            cls(AtlasRegion.of(atlases[name], library.settings), affine)
+            for name, affine in affines.items()
+        ]
 
-def expected_box(grid: Grid, placed: Sequence[Placed], settings: Settings) -> Box | None:
+
+def expected_box(grid: Grid, placed: Sequence[PlacedAtlas], settings: Settings) -> Box | None:
     """Where most atlases expect their labelled region to be, if any of it is in view."""
     outlines = [
-        transform_points(np.linalg.inv(own.affine), own.region.arrays["outline_mm"])
-        for own in placed
+        transform_points(np.linalg.inv(atlas.affine), atlas.region.arrays["outline_mm"])
+        for atlas in placed
     ]
     margin_mm = 0.8 * _margin_mm(settings)
     low = np.percentile([outline.min(axis=0) for outline in outlines], 20, axis=0) - margin_mm
@@ -103,10 +112,10 @@ def _margin_mm(settings: Settings) -> float:
     return _MARGIN * settings.context_mm + 0.2 * settings.surroundings_mm
 
 
-def _focus_on(mask: np.ndarray, grid: Grid, reach_mm: float) -> LabelMap:
+def _focus_on(mask: np.ndarray, grid: Grid, radius_mm: float) -> LabelMap:
     """Weights for the alignment, which fall away from a mask to a floor."""
-    distances = euclidean_distance(mask, spacing_mm=grid.spacing_mm, reach_mm=5 * reach_mm)
-    weights = _FOCUS_FLOOR + (1 - _FOCUS_FLOOR) * np.exp(-distances / reach_mm)
+    distances = euclidean_distance(mask, spacing_mm=grid.spacing_mm, reach_mm=5 * radius_mm)
+    weights = _FOCUS_FLOOR + (1 - _FOCUS_FLOOR) * np.exp(-distances / radius_mm)
     return LabelMap((255 * weights).astype(np.uint16), grid)
 
 
@@ -116,7 +125,7 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
     covered = cropped.original_labels.resampled(coarse).total() > 0
     points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
-    focus = _focus_on(covered, coarse, _FOCUS_REACH * settings.context_mm)
+    focus = _focus_on(covered, coarse, _FOCUS_RADIUS * settings.context_mm)
     volumes: dict[str, ByteImage | LabelMap] = {
         "fine": view.fine,
         "medium": view.medium,
@@ -128,6 +137,6 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
         **{f"{name}_affine": volume.grid.affine for name, volume in volumes.items()},
         **vars(Moments.of(labels, max(atlas.indices))),
         "indices": np.array(list(boxes), int),
-        "boxes": np.array([[(span.start, span.stop) for span in own] for own in boxes.values()]),
+        "boxes": np.array([[(span.start, span.stop) for span in box] for box in boxes.values()]),
         "outline_mm": coarse.to_mm(points[:: len(points) // 2000 + 1]),
     }

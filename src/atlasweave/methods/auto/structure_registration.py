@@ -15,7 +15,7 @@ from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import ByteImage, LabelMap, ProbabilityMap
 from atlasweave.library.settings import Settings
 from atlasweave.methods.auto.fuse import REGIONAL_SHARPNESS, regional_dissimilarity
-from atlasweave.methods.auto.regions import Placed
+from atlasweave.methods.auto.regions import PlacedAtlas
 from atlasweave.runtime.threads import chunks, thread_count, thread_map
 
 _LEVELS = (
@@ -28,15 +28,15 @@ _LEVELS = (
 _VOXELS_ACROSS = 56
 
 
-class _Opinion(NamedTuple):
+class _WarpedMask(NamedTuple):
     mask: np.ndarray
     dissimilarity: np.ndarray
 
 
-def revisit(
+def register_structures(
     scan: ByteImage,
     estimate: SoftLabels,
-    placed: Sequence[Placed],
+    placed: Sequence[PlacedAtlas],
     indices: Collection[int],
     settings: Settings,
 ) -> SoftLabels:
@@ -44,21 +44,25 @@ def revisit(
     regions = estimate.regions
     chosen = [index for index in indices if index in regions]
     votes: list[Region | None] = []
-    # The opinions on a few structures at a time keep every thread busy, and memory small.
+    # The warped masks of a few structures at a time keep every thread busy, and memory small.
     for few in chunks(len(chosen), thread_count()):
-        visits = thread_map(lambda n: _Visit(scan, regions[n], n, settings), chosen[few])
-        votes += _votes(visits, placed)
+        surroundings = thread_map(
+            lambda n: _Surroundings(scan, regions[n], n, settings), chosen[few]
+        )
+        votes += _votes(surroundings, placed)
     revised = {index: region for index, region in zip(chosen, votes, strict=True) if region}
     return SoftLabels(scan.grid, regions | revised)
 
 
-def _votes(visits: Sequence[_Visit], placed: Sequence[Placed]) -> list[Region | None]:
-    opinions = thread_map(lambda pair: pair[0].opinion(pair[1]), product(visits, placed))
-    shares = zip(visits, chunks(len(opinions), len(placed)), strict=True)
-    return thread_map(lambda own: own[0].vote(list(filter(None, opinions[own[1]]))), shares)
+def _votes(
+    surroundings: Sequence[_Surroundings], placed: Sequence[PlacedAtlas]
+) -> list[Region | None]:
+    masks = thread_map(lambda pair: pair[0].warped_mask(pair[1]), product(surroundings, placed))
+    shares = zip(surroundings, chunks(len(masks), len(placed)), strict=True)
+    return thread_map(lambda share: share[0].vote(list(filter(None, masks[share[1]]))), shares)
 
 
-class _Visit:
+class _Surroundings:
     """The surroundings of one structure, on a grid of its own scale."""
 
     def __init__(self, scan: ByteImage, estimate: Region, index: int, settings: Settings) -> None:
@@ -76,7 +80,7 @@ class _Visit:
         self._aligner = Aligner(target, self._unit_mm, _LEVELS)
         self._descriptors = self_similarity(target)
 
-    def opinion(self, atlas: Placed) -> _Opinion | None:
+    def warped_mask(self, atlas: PlacedAtlas) -> _WarpedMask | None:
         """None if the atlas lacks the structure."""
         region, unit_mm = atlas.region, self._unit_mm
         if not (found := region.structure(self._index)):
@@ -94,14 +98,14 @@ class _Visit:
         warp = self._aligner.align(source, Warp(start))
         image = warp_scan(source, self._grid, warp)
         dissimilarity = regional_dissimilarity(image, self._descriptors, unit_mm)
-        return _Opinion(warp_scan(mask, self._grid, warp).voxels, dissimilarity)
+        return _WarpedMask(warp_scan(mask, self._grid, warp).voxels, dissimilarity)
 
-    def vote(self, opinions: Sequence[_Opinion]) -> Region | None:
-        if not opinions:
+    def vote(self, masks: Sequence[_WarpedMask]) -> Region | None:
+        if not masks:
             return None
-        least = reduce(np.minimum, (own.dissimilarity for own in opinions))
+        least = reduce(np.minimum, (warped_mask.dissimilarity for warped_mask in masks))
         votes, total = np.zeros((2, *self._grid.shape), np.float32)
-        for mask, dissimilarity in opinions:
+        for mask, dissimilarity in masks:
             weight = np.exp(REGIONAL_SHARPNESS * (1 - dissimilarity / least))
             votes += weight * mask
             total += weight
