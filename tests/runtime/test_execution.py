@@ -1,10 +1,13 @@
 import json
+import os
 import socket
 import subprocess
 import sys
 import threading
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,6 +15,7 @@ import pytest
 import atlasweave
 from atlasweave import InputError, cli
 from atlasweave.library.store import open_library
+from atlasweave.runtime import cluster as cluster_module
 from atlasweave.runtime import execution
 from atlasweave.runtime.execution import running, spread
 from atlasweave.runtime.progress import listening
@@ -40,7 +44,7 @@ def test_threads_beyond_the_bound_go_inside_the_items():
 
 def test_an_absent_scheduler_is_a_clear_refusal(monkeypatch):
     pytest.importorskip("distributed")
-    monkeypatch.setattr(execution, "_CONNECT_TIMEOUT_S", 0.2)
+    monkeypatch.setattr(cluster_module, "_CONNECT_TIMEOUT_S", 0.2)
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{deaf.getsockname()[1]}"
@@ -48,28 +52,68 @@ def test_an_absent_scheduler_is_a_clear_refusal(monkeypatch):
             pass
 
 
-@pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
-    """A real scheduler and two worker processes: a client, and the workers."""
+@contextmanager
+def empty_cluster(folder):
+    """A real scheduler: a client, and a function that starts a worker process."""
     distributed = pytest.importorskip("distributed")
-    folder = tmp_path_factory.mktemp("cluster")
     contact = folder / "scheduler.json"
     with ExitStack() as stack:
         log = stack.enter_context((folder / "log").open("w"))
 
-        def start(*arguments):
+        def start(*arguments, **environment):
             command = [sys.executable, "-m", "dask", *arguments, "--scheduler-file", contact]
-            process = subprocess.Popen([*command, *LOOPBACK], cwd=folder, stdout=log, stderr=log)
+            settings = {"cwd": folder, "env": os.environ | environment}
+            process = subprocess.Popen([*command, *LOOPBACK], stdout=log, stderr=log, **settings)
             stack.callback(process.wait)
             stack.callback(process.kill)
             return process
 
         start("scheduler", "--port", "0")
-        options = "--nthreads", "1", "--no-nanny", "--local-directory", folder
-        workers = [start("worker", *options) for _ in range(2)]
         client = distributed.Client(scheduler_file=str(contact), timeout=90, set_as_default=False)
-        stack.enter_context(client).wait_for_workers(2, timeout=90)
+        options = "--nthreads", "1", "--no-nanny", "--local-directory", folder
+        yield stack.enter_context(client), partial(start, "worker", *options)
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    """A client, and two workers."""
+    with empty_cluster(tmp_path_factory.mktemp("cluster")) as (client, start_worker):
+        workers = [start_worker() for _ in range(2)]
+        client.wait_for_workers(2, timeout=90)
         yield client, workers
+
+
+def test_a_cluster_may_start_empty_and_late_workers_are_checked(
+    phantom_dataset, tmp_path, monkeypatch
+):
+    def spread_to_late_worker(**environment):
+        def start_when_awaited(title, done, total):
+            if title == "Waiting for Dask workers" and not done:
+                start_worker(**environment)
+
+        with listening(start_when_awaited):
+            return spread("", abs, [-1, -2], recover=lambda item, error: error)
+
+    with empty_cluster(tmp_path) as (client, start_worker):
+        with pytest.raises(InputError, match="a folder that all workers share"):
+            atlasweave.crossval(phantom_dataset, methods="window", scheduler=client)
+
+        # A package with none of this release's modules.
+        (tmp_path / "old").mkdir()
+        (tmp_path / "old" / "atlasweave.py").write_text("__version__ = '0.0.1'")
+        with running(scheduler=client):
+            execution.require_shared(tmp_path)
+            with pytest.raises(InputError, match=r"worker tcp://\S+ has 0\.0\.1 of atlasweave"):
+                spread_to_late_worker(PYTHONPATH=str(tmp_path / "old"))
+        client.retire_workers(list(client.nthreads()))
+
+        with running(scheduler=client):
+            execution.require_shared(tmp_path / "local")
+            assert spread_to_late_worker() == [1, 2]
+            # From here on the folder is there for this process only.
+            monkeypatch.setattr(Path, "is_dir", lambda path: True)
+            with pytest.raises(InputError, match=r"local: the Dask worker \S+ cannot see it"):
+                spread("", abs, [-1], recover=lambda item, error: error)
 
 
 def test_workers_keep_to_one_thread_a_task_and_errors_come_back(cluster):
@@ -87,7 +131,7 @@ def test_workers_must_share_the_files_and_the_release(cluster, tmp_path, monkeyp
     with running(scheduler=cluster[0]):
         with pytest.raises(InputError, match=r"elsewhere: the Dask worker .* cannot see it"):
             execution.require_shared(tmp_path / "elsewhere")
-        monkeypatch.setattr(execution, "__version__", "9.9")
+        monkeypatch.setattr(cluster_module, "__version__", "9.9")
         with pytest.raises(InputError, match=r"Install version 9\.9"):
             execution.require_shared(tmp_path)
 
@@ -104,7 +148,7 @@ def test_a_cluster_cross_validates_alike(cluster, phantom_dataset, tmp_path):
     options = {"methods": "window", "only": ["phantom00", "phantom01"]}
     far = atlasweave.crossval(phantom_dataset, tmp_path, scheduler=cluster[0], **options)
     near = atlasweave.crossval(phantom_dataset, **options)
-    scores = [[scan.scores for scan in own.methods["window"].scans] for own in (far, near)]
+    scores = [[scan.scores for scan in run.methods["window"].scans] for run in (far, near)]
     assert scores[0] == scores[1] and len(scores[0]) == 2
 
 

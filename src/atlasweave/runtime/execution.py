@@ -2,25 +2,19 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from contextvars import ContextVar, copy_context
+from contextvars import ContextVar
 from functools import partial
-from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-lazy from distributed import as_completed
-
-from atlasweave import __version__
-from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.progress import listening, report, tracked_map
+from atlasweave.runtime.cluster import Cluster, connect
+from atlasweave.runtime.progress import listening, tracked_map
 from atlasweave.runtime.threads import thread_count, use_threads
 
 Scheduler = Any
 """The address of a Dask scheduler, or a `distributed.Client`."""
 
-_CONNECT_TIMEOUT_S = 10
-
-_client: ContextVar[Any] = ContextVar("client", default=None)
+_cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
 
 
 @contextmanager
@@ -28,40 +22,26 @@ def running(*, threads: int | None = None, scheduler: Scheduler = None) -> Itera
     """Give the enclosed work its threads and, if there is one, its cluster."""
     with use_threads(threads), ExitStack() as stack:
         if isinstance(scheduler, str):
-            scheduler = stack.enter_context(_connect(scheduler))
+            scheduler = stack.enter_context(connect(scheduler))
         if scheduler is not None:
-            stack.callback(_client.reset, _client.set(scheduler))
+            stack.callback(_cluster.reset, _cluster.set(Cluster(scheduler)))
         yield
 
 
+def on_cluster() -> bool:
+    """Whether a cluster is in force, with workers or still without."""
+    return _cluster.get() is not None
+
+
 def cluster_threads() -> int:
-    """How many tasks the cluster in force runs at once; 0 without one."""
-    client = _client.get()
-    return 0 if client is None else sum(client.nthreads().values())
+    """How many tasks the cluster in force runs at once just now; 0 without one."""
+    return cluster.thread_count() if (cluster := _cluster.get()) else 0
 
 
 def require_shared(folder: Path) -> None:
-    """Refuse a cluster whose workers cannot see a folder, or run another release."""
-    if (client := _client.get()) is None:
-        return
-
-    def look(path: Path) -> tuple[str | None, bool]:  # travels as code: it needs no atlasweave
-        try:
-            return import_module("atlasweave").__version__, path.is_dir()
-        except ImportError:
-            return None, False
-
-    for worker, (version, sees) in client.run(look, folder.absolute(), on_error="ignore").items():
-        if version != __version__:
-            raise InputError(
-                f"The Dask worker {worker} has {version or 'no version'} of atlasweave. "
-                f"Install version {__version__} wherever workers run."
-            )
-        if not sees:
-            raise InputError(
-                f"{folder.absolute()}: the Dask worker {worker} cannot see it. "
-                "Use a file system that all workers share, under one path."
-            )
+    """Refuse any worker, present or to come, that cannot see a folder or runs another release."""
+    if cluster := _cluster.get():
+        cluster.require_shared(folder)
 
 
 def spread[Item, Result](
@@ -79,9 +59,9 @@ def spread[Item, Result](
     memory: with more threads than that, each item gets several. `recover` turns an item's error
     into a result.
     """
-    if _client.get() is None:
-        return spread_here(title, function, items, at_once=at_once, recover=recover)
-    return _spread_on(_client.get(), title, function, list(items), recover)
+    if cluster := _cluster.get():
+        return cluster.map(title, partial(_on_worker, function), list(items), recover)
+    return spread_here(title, function, items, at_once=at_once, recover=recover)
 
 
 def spread_here[Item, Result](
@@ -114,64 +94,12 @@ def spread_here[Item, Result](
         return tracked_map(title, run_on_share, work)
 
 
-def _spread_on[Item, Result](
-    client: Any,
-    title: str,
-    function: Callable[[Item], Result],
-    work: list[Item],
-    recover: Callable[[Item, Exception], Result] | None,
-) -> list[Result]:
-    # As a task's result, the function and all that it holds travel once to each worker. Unlike
-    # scattered data, that can be made again when a worker dies.
-    shared = client.submit(partial(_same, function), pure=False)
-    places = {
-        client.submit(partial(_on_worker, item), shared, pure=False): place
-        for place, item in enumerate(work)
-    }
-    results = {}
-    try:
-        report(title, 0, len(work))
-        for future in as_completed(places, loop=client.loop):
-            try:
-                results[places[future]] = future.result()
-            except Exception as error:
-                if recover is None:
-                    raise
-                results[places[future]] = recover(work[places[future]], error)
-            report(title, len(results), len(work))
-    finally:
-        client.cancel([shared, *places])
-    return [results[place] for place in range(len(work))]
-
-
-def _connect(address: str) -> Any:
-    try:
-        from distributed import Client
-    except ImportError:
-        raise InputError("A scheduler needs Dask: install atlasweave's `dask` extra.") from None
-    try:
-        return Client(address, timeout=_CONNECT_TIMEOUT_S, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise InputError(
-            f"No Dask scheduler answers at {address}. Give the address that `dask scheduler` "
-            "prints, or leave --scheduler out to run on this machine."
-        ) from error
-
-
 def _quietly[Item, Result](function: Callable[[Item], Result], item: Item) -> Result:
     with listening(None):
         return function(item)
 
 
-def _same[Result](value: Result) -> Result:
-    return value
-
-
-def _on_worker[Item, Result](item: Item, function: Callable[[Item], Result]) -> Result:
-    def run() -> Result:
-        _client.set(None)
-        # The worker runs as many tasks at once as it has threads.
-        with use_threads(1):
-            return _quietly(function, item)
-
-    return copy_context().run(run)
+def _on_worker[Item, Result](function: Callable[[Item], Result], item: Item) -> Result:
+    """A worker in the caller's process would otherwise inherit its cluster and its listener."""
+    with _cluster.set(None):
+        return _quietly(function, item)

@@ -17,7 +17,7 @@ from atlasweave.methods.registry import DEFAULT_PRESET, Method, choose_method
 from atlasweave.report.outputs import COMPARISON, write_comparison
 from atlasweave.results.folder import output_folder, publishing
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.execution import cluster_threads, spread
+from atlasweave.runtime.execution import on_cluster, spread
 from atlasweave.workflows.build import checked_dataset, store_cases
 from atlasweave.workflows.cohort import scans_at_once
 from atlasweave.workflows.crossval_case import Fold, Trial
@@ -125,7 +125,7 @@ def _workplace(output: Path | None) -> Iterator[Path]:
     if output:
         with output_folder(output / WORK_FOLDER):
             yield output.absolute() / WORK_FOLDER
-    elif cluster_threads():
+    elif on_cluster():
         raise InputError("On a cluster, name a folder that all workers share with -o.")
     else:
         # Windows cannot delete a file that is still mapped.
