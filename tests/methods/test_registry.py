@@ -42,9 +42,38 @@ def test_text_becomes_each_fields_own_type():
     assert options == Options(10, 2.0, False, None, "exact", 2, Path("a=b").absolute())
 
 
+@pytest.mark.parametrize(
+    ("assignment", "value"),
+    [
+        ("radius_mm=.5", 0.5),
+        ("radius_mm=5.", 5.0),
+        ("radius_mm=1e-3", 0.001),
+        ("trees=+3", 3),
+        ("trees=03", 3),
+        ("trees=50_000", 50_000),
+        ("graph_cut=No", False),
+        ("graph_cut=yes", True),
+        ("graph_cut=0", False),
+        ("graph_cut=TRUE", True),
+        ("folder=none", None),
+        ("folder=no", Path("no").absolute()),
+        ("folder=2020", Path("2020").absolute()),
+        ("folder=~/points", Path.home() / "points"),
+    ],
+)
+def test_the_usual_spellings_are_understood(assignment, value):
+    found = getattr(chosen(assignment), assignment.partition("=")[0])
+    assert found == value and type(found) is type(value)
+
+
 def test_values_from_python_are_checked_too():
     changes = {"trees": np.int64(4), "radius_mm": 3, "nearest": None}
     assert choose_options("m", PRESETS, "default", changes) == Options(4, 3.0, nearest=None)
+    changes = {"radius_mm": np.float32(2), "graph_cut": np.False_, "folder": Path("a")}
+    expected = Options(radius_mm=2.0, graph_cut=False, folder=Path("a").absolute())
+    assert choose_options("m", PRESETS, "default", changes) == expected
+    with pytest.raises(InputError, match="a path or none, not '3'"):
+        choose_options("m", PRESETS, "default", {"folder": 3})
     with pytest.raises(InputError, match="whole number"):
         choose_options("m", PRESETS, "default", {"trees": 2.5})
 

@@ -1,36 +1,42 @@
 """The methods by name. A method's module is imported when it is first chosen."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import asdict, dataclass, fields, replace
-from importlib import import_module
-from numbers import Integral, Real
-from os import PathLike
 from pathlib import Path
 from types import ModuleType, NoneType
 from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+lazy import msgspec
 
 from atlasweave import __version__
 from atlasweave.runtime.atomic import files_under
 from atlasweave.runtime.errors import InputError
 lazy from atlasweave.image.target import Target
 lazy from atlasweave.library.library import Library
+lazy from atlasweave.methods import auto
 lazy from atlasweave.methods.estimate import Estimate
+lazy from atlasweave.methods.forests import methods as forest_methods
+lazy from atlasweave.methods.patches import methods as patch_methods
 lazy from atlasweave.runtime.hashes import digest, file_hash
 
 DEFAULT_METHOD = "auto"
 DEFAULT_PRESET = "default"
 
 PATCH_METHOD_NAMES = ("geodesic", "euclidean", "coordinates", "window")
-_MODULES = {
-    DEFAULT_METHOD: "auto",
-    **dict.fromkeys(("svf", "label-forest", "regression-forest", "affine"), "forests.methods"),
-    **dict.fromkeys(PATCH_METHOD_NAMES, "patches.methods"),
-}
-METHOD_NAMES = tuple(_MODULES)
+_FOREST_METHOD_NAMES = ("svf", "label-forest", "regression-forest", "affine")
+METHOD_NAMES = (DEFAULT_METHOD, *_FOREST_METHOD_NAMES, *PATCH_METHOD_NAMES)
 
-_TRUTHS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
-_KINDS = {bool: "true or false", int: "a whole number", float: "a number", NoneType: "none"}
+# msgspec knows true and false.
+_WORDS = {"none": None, "yes": True, "no": False}
+_KINDS = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    NoneType: "none",
+    Path: "a path",
+}
 
 
 @dataclass(frozen=True)
@@ -54,10 +60,14 @@ class Method:
         return self.name in PATCH_METHOD_NAMES
 
     @property
+    def paths(self) -> list[Path]:
+        """The files and folders that its options name."""
+        return [value for value in asdict(self.options).values() if isinstance(value, Path)]
+
+    @property
     def fingerprint(self) -> str:
         """A name for the release, the method, its options and the files that those name."""
-        paths = [own for own in asdict(self.options).values() if isinstance(own, Path)]
-        files = [file for path in paths for file in (files_under(path) or [path])]
+        files = [file for path in self.paths for file in (files_under(path) or [path])]
         return digest(__version__, self, [(file.name, file_hash(file)) for file in files])
 
 
@@ -108,30 +118,36 @@ def parse_changes(assignments: Iterable[str]) -> dict[str, str]:
 
 
 def _module(name: str) -> ModuleType:
-    if name not in _MODULES:
+    if name not in METHOD_NAMES:
         raise InputError(f"There is no method '{name}'. Choose from: {', '.join(METHOD_NAMES)}.")
-    return import_module(f"atlasweave.methods.{_MODULES[name]}")
+    if name in PATCH_METHOD_NAMES:
+        return patch_methods
+    return forest_methods if name in _FOREST_METHOD_NAMES else auto
 
 
 def _converted(value: Any, kind: Any) -> object:
-    is_text = isinstance(value, str)
-    if get_origin(kind) is Literal:
-        return get_args(kind)[[str(choice) for choice in get_args(kind)].index(str(value))]
-    if NoneType in get_args(kind):
-        is_none = value is None or (is_text and value.lower() == "none")
-        (other,) = set(get_args(kind)) - {NoneType}
-        return None if is_none else _converted(value, other)
-    if kind is bool and str(value).lower() in _TRUTHS:
-        return _TRUTHS[str(value).lower()]
-    if kind is int and (is_text or isinstance(value, Integral)):
-        return int(value)
-    if kind is float and (is_text or isinstance(value, Real)) and math.isfinite(float(value)):
-        return float(value)
-    if kind is Path and isinstance(value, str | PathLike):
-        return Path(value).expanduser().absolute()
-    if kind is str and is_text:
-        return value
+    for reading in _readings(value):
+        with suppress(msgspec.ValidationError):
+            converted = msgspec.convert(reading, kind, strict=False, dec_hook=_decoded_path)
+            if not isinstance(converted, float) or math.isfinite(converted):
+                return converted
     raise ValueError(value)
+
+
+def _readings(value: Any) -> Iterator[object]:
+    """What a value may stand for, in the types that msgspec converts."""
+    if not isinstance(value, str):
+        yield value.tolist() if hasattr(value, "tolist") else value  # NumPy's scalars
+        return
+    if value.lower() in _WORDS:
+        yield _WORDS[value.lower()]
+    yield value
+    with suppress(ValueError):
+        yield float(value)  # msgspec reads only JSON's numbers, and so not .5 or +3
+
+
+def _decoded_path(kind: type[Path], value: Any) -> Path:
+    return kind(value).expanduser().absolute()
 
 
 def _described(kind: Any) -> str:
