@@ -27,7 +27,7 @@ def run(capsys):
 def test_help_loads_no_heavy_library():
     script = (
         "import sys; from atlasweave import cli; cli.run(['--help']); cli.run(['segment', '-h']);"
-        "sys.exit(', '.join({'numpy', 'numba', 'rich'} & set(sys.modules)) or 0)"
+        "sys.exit(', '.join({'numpy', 'numba', 'scipy', 'rich'} & set(sys.modules)) or 0)"
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert (done.returncode, done.stderr) == (0, "") and "crossval" in done.stdout

@@ -83,14 +83,14 @@ def crossval(
 
     def variant(text: str) -> Variant:
         name, *details = (part.strip() for part in text.split(","))
-        own_preset = details.pop(0) if details and "=" not in details[0] else preset
-        return Variant(name, own_preset, {**(options or {}), **parse_changes(details)})
+        chosen_preset = details.pop(0) if details and "=" not in details[0] else preset
+        return Variant(name, chosen_preset, {**(options or {}), **parse_changes(details)})
 
     given = [methods] if isinstance(methods, str) else methods
     with working(threads, scheduler, progress):
         return compare(
             as_path(dataset),
-            [variant(own) if isinstance(own, str) else own for own in given],
+            [variant(method) if isinstance(method, str) else method for method in given],
             folds=folds,
             only=[only] if isinstance(only, str) else only,
             seed=checked_seed(seed),

@@ -10,6 +10,7 @@ from types import FrameType
 from atlasweave.cli.printing import error, say_aside
 from atlasweave.runtime.errors import InputError
 lazy from atlasweave.cli.commands import app
+lazy from atlasweave.cli.wildcards import expand_wildcards
 
 _INTERRUPTED = 130
 
@@ -30,7 +31,7 @@ def main() -> None:
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
     try:
-        app(arguments, prog_name="atlasweave")
+        app(expand_wildcards(app, arguments), prog_name="atlasweave")
     except SystemExit as ending:
         return int(ending.code or 0)
     except KeyboardInterrupt:

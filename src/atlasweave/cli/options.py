@@ -85,12 +85,12 @@ def with_shared_options(
             unused = {*ignoring, *(name for name in kinds if given[name] is None)}
             command(**{name: value for name, value in given.items() if name not in unused})
 
-        *own, _ = signature(command).parameters.values()
+        *declared, _ = signature(command).parameters.values()
         added = [
             Parameter(name, Parameter.KEYWORD_ONLY, default=_DEFAULTS.get(name), annotation=kind)
             for name, kind in kinds.items()
         ]
-        vars(run)["__signature__"] = Signature([*own, *added])
+        vars(run)["__signature__"] = Signature([*declared, *added])
         return run
 
     return decorate

@@ -89,8 +89,8 @@ def crossval(
 
 
 def _show(scores: Evaluation | Comparison, output: Path | None, main_file: str) -> None:
-    for own in scores.tables():
-        table(own.title, own.header, own.rows)
+    for figures in scores.tables():
+        table(figures.title, figures.header, figures.rows)
     warn(scores.notes)
     if output:
         say(f"See {output / main_file}")
