@@ -7,11 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.files import (
-    Refusal,
-    ending_of,
-    entries,
-)
+from atlasweave.formats.descriptions import description_in, stated_modality
+from atlasweave.formats.files import Refusal, ending_of, entries
 from atlasweave.formats.labels import LoadedLabels, label_ids, named_structures, read_labels
 from atlasweave.formats.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.scans import (
@@ -27,7 +24,7 @@ from atlasweave.formats.structures import (
     read_dataset_labels,
     read_itksnap_labels,
 )
-from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Modality, Scan, Structure
 from atlasweave.runtime.errors import InputError
 
 
@@ -39,6 +36,8 @@ class Dataset:
     """Those that are named somewhere. The label maps may hold further ids, or lack some."""
     declared_ids: frozenset[int] = frozenset()
     """The ids that `dataset.json` or an ITK-SNAP file names."""
+    modality: Modality | None = None
+    """What `dataset.json` states for the channel that is read."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -75,8 +74,10 @@ def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refu
     if not (cases or refusals):
         raise Refusal(path, "holds no labelled scans", "Add scans and their label maps")
     declared: tuple[Structure, ...] = ()
+    modality = None
     try:
         declared = declared_structures(folder)
+        modality = stated_modality(folder, options.channel)
     except Refusal as refusal:
         refusals.append(refusal)
     named = []
@@ -85,7 +86,8 @@ def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refu
             with suppress(Refusal):  # reported when the case is read
                 named += named_structures(case.labels)
     declared_ids = frozenset(structure.id for structure in declared)
-    return Dataset(path, tuple(cases), merged_by_name(declared, named), declared_ids), refusals
+    structures = merged_by_name(declared, named)
+    return Dataset(path, tuple(cases), structures, declared_ids, modality), refusals
 
 
 def declared_structures(folder: Path) -> tuple[Structure, ...]:
@@ -93,15 +95,22 @@ def declared_structures(folder: Path) -> tuple[Structure, ...]:
     files = [path for path in entries(folder) if path.is_file()]
     texts = [p for p in files if p.suffix.lower() in (".txt", ".label") and p.stat().st_size < 1e7]
     found = {s.id: s for path in texts for s in read_itksnap_labels(path)}
-    for path in files:
-        if path.name.lower() == "dataset.json":
-            for named in read_dataset_labels(path):
-                found[named.id] = replace(found.get(named.id, named), name=named.name)
+    if description := description_in(folder):
+        for named in read_dataset_labels(description):
+            found[named.id] = replace(found.get(named.id, named), name=named.name)
     return tuple(found[label] for label in sorted(found))
 
 
+def read_case_scan(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedScan:
+    """A case's scan, with the modality that its file states, or else its data set."""
+    loaded = read_scan(case.image, options)
+    modality = loaded.scan.modality or dataset.modality
+    return replace(loaded, scan=replace(loaded.scan, modality=modality))
+
+
 def load_case(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedCase:
-    return load_pair(case.image, case.labels, options, known=dataset.structures)
+    scan, known = read_case_scan(dataset, case, options), dataset.structures
+    return paired(scan, read_labels(case.labels, options, on=scan, known=known), known)
 
 
 def load_pair(

@@ -1,0 +1,45 @@
+"""What a `dataset.json` says about its scans."""
+
+import re
+from pathlib import Path
+
+from atlasweave.formats.files import entries, reading
+from atlasweave.formats.structures import read_json
+from atlasweave.image.volumes import Modality
+
+_MODALITY_WORDS: dict[Modality, str] = {
+    "CT": r"(ce|nc|cb|ld)?ct|c?cta|tomography",
+    "MR": r"mr[ia]?|resonance|(t1|t2|pd)(w|c|n|f|ce|gd|star)?|flair|adc|dwi|swi|mp2?rage|lge",
+}
+
+
+def description_in(folder: Path) -> Path | None:
+    return next((path for path in entries(folder) if path.name.lower() == "dataset.json"), None)
+
+
+def stated_modality(folder: Path, channel: int | None) -> Modality | None:
+    """What a folder's `dataset.json` says of the channel that is read, if anything."""
+    if (path := description_in(folder)) is None:
+        return None
+    with reading(path, "a dataset.json", 'Write "channel_names" as {"0": "CT"}'):
+        description = read_json(path)
+        names = description.get("channel_names") or description.get("modality") or {}
+        if not isinstance(names, dict):
+            names = dict(enumerate([names] if isinstance(names, str) else names))
+    by_channel = {str(key).strip(): str(name) for key, name in names.items()}
+    chosen = [by_channel[str(channel)]] if str(channel) in by_channel else by_channel.values()
+    modalities = set(map(_modality_named, chosen))
+    return modalities.pop() if len(modalities) == 1 else None
+
+
+def _modality_named(name: str) -> Modality | None:
+    """nnU-Net's names also choose a normalisation, and then say nothing: `zscore`, `non-CT`."""
+    words = re.findall(r"[a-z\d]+", name.lower())
+    found = [
+        modality
+        for modality, pattern in _MODALITY_WORDS.items()
+        if any(re.fullmatch(pattern, word) for word in words)
+    ]
+    return (
+        found[0] if len(found) == 1 and not {"non", "not", "pet", "emission"} & {*words} else None
+    )
