@@ -1,12 +1,11 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 from dataclasses import replace
 from html import unescape
 
-import pytest
+from programs import program
 
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
 from atlasweave.image.volumes import Structure
@@ -17,7 +16,6 @@ from atlasweave.results.records import Measurement, ScanRecord
 from atlasweave.workflows.evaluate import evaluate
 
 MARKUP = "\"><script>document.title='ran'</script>"
-BROWSER = shutil.which("chromium") or shutil.which("chromium-browser")
 
 
 def record(name, confidence=None, volume_ml=10.0, structure="organ", **changes):
@@ -95,8 +93,8 @@ async function probe(page) {
 </script>"""
 
 
-@pytest.mark.skipif(not BROWSER, reason="needs Chromium on PATH")
 def test_500_scans_with_markup_in_their_names_open_in_a_browser(tmp_path):
+    browser = program("chromium", "chromium-browser")
     (tmp_path / "scan.jpg").write_bytes(overlay_jpeg(*phantom_cohort(1, size=24)[0], STRUCTURES))
     records = [record(f"scan{n}", 0.9, 10 + n / 100, MARKUP) for n in range(499)]
     records.append(record(MARKUP, 0.2, 900, MARKUP, doubts=(MARKUP,), notes=(MARKUP,)))
@@ -107,7 +105,7 @@ def test_500_scans_with_markup_in_their_names_open_in_a_browser(tmp_path):
         --disable-background-networking --disable-component-update
         --allow-file-access-from-files --virtual-time-budget=20000 --dump-dom"""
     as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    command = [BROWSER, *flags.split(), *as_root, f"--user-data-dir={tmp_path / 'profile'}"]
+    command = [browser, *flags.split(), *as_root, f"--user-data-dir={tmp_path / 'profile'}"]
     command.append((tmp_path / "probe.html").as_uri())
     shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
     assert json.loads(unescape(re.search("<title>(.*)</title>", shown)[1])) == {
