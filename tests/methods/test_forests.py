@@ -129,6 +129,21 @@ def test_each_method_finds_the_largest_structure(study, method, options):
     assert dice(canonical_labels(estimate, target), truth) > 0.6
 
 
+PAPER_PRESETS = [
+    (method, preset) for method in METHODS for preset in PRESETS[method] if preset != "default"
+]
+
+
+@pytest.mark.parametrize(("method", "preset"), PAPER_PRESETS)
+def test_the_papers_presets_find_the_largest_structure(study, method, preset):
+    library, target, truth = study
+    # Every voxel is an example for 500 features a node, so only large voxels are quick.
+    options = {} if method == "affine" else {"voxel_mm": 15}
+    chosen = choose_method(method, preset=preset, options=options)
+    estimate = chosen(replace(library, atlases=library.atlases[:1]), target)
+    assert dice(canonical_labels(estimate, target), truth) > 0.35
+
+
 def test_threads_change_nothing(study):
     library, target, _ = study
 

@@ -7,13 +7,15 @@ import pytest
 from atlasweave.evaluation.phantom import phantom_cohort, write_dataset
 from atlasweave.evaluation.scores import score_labels
 from atlasweave.formats.landmarks import write_landmarks
-from atlasweave.image.grid import affine_of, transform_points
+from atlasweave.image.grid import Grid, affine_of, transform_points
+from atlasweave.image.resample import rescale_scan, warp_scan
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import OUTSIDE, LabelMap
 from atlasweave.methods.labelling import canonical_labels
 from atlasweave.methods.patches import atlases as patch_atlases
 from atlasweave.methods.patches.methods import METHODS
 from atlasweave.methods.patches.options import PatchOptions
+from atlasweave.methods.patches.pyramid import Pyramid
 from atlasweave.methods.registry import choose_method
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import use_threads
@@ -65,6 +67,39 @@ def test_variants_label_it_too(case, options):
 @pytest.mark.parametrize("preset", ["paper-cardiac", "paper-abdomen"])
 def test_the_papers_presets_run(case, preset):
     assert dice(case, preset=preset, levels=2) > 0.4
+
+
+@pytest.mark.parametrize(
+    ("spacing_mm", "expected_mm"),
+    [
+        ((0.5, 0.6, 0.6), [(4, 4, 4), (2, 2, 2), (1, 1, 1)]),
+        ((0.8, 0.8, 0.8), [(4, 4, 4), (2, 2, 2), (0.8, 0.8, 0.8)]),
+        ((3, 1.2, 1.2), [(4, 4, 4), (3, 2, 2), (3, 1.2, 1.2)]),
+    ],
+)
+def test_the_abdominal_preset_works_at_4_2_and_1_mm(tmp_path, spacing_mm, expected_mm):
+    ((scan, labels),) = phantom_cohort(1, size=32)
+    grid = Grid.regular(scan.grid.shape, spacing_mm)
+    write_dataset(tmp_path / "data", [(replace(scan, grid=grid), replace(labels, grid=grid))])
+    stored = store_cases(checked_dataset(tmp_path / "data")[0], tmp_path)
+    library = assemble(*stored, prepared=False, learned=False)
+    library = replace(library, settings=replace(library.settings, fine_mm=2.0))
+    points = [(0, 0, 0), (9, 0, 0), (0, 9, 0)]
+    _, target, _ = with_landmarks(SimpleNamespace(library=library), tmp_path, points, np.eye(4))
+    given = {"atlas_landmarks": tmp_path}
+    options = choose_method("geodesic", preset="paper-abdomen", options=given).options
+    aligned = patch_atlases.align(library, target, options)
+    levels = Pyramid.of(aligned, library.settings, options).grids
+    found_mm = [sorted(level.spacing_mm) for level in levels]
+    np.testing.assert_allclose(found_mm, np.sort(expected_mm), rtol=1e-5)
+    # The atlas is the scan, and keeps its detail although the library's voxels are 2 mm.
+    image = aligned.target
+    blurred = warp_scan(rescale_scan(image, image.grid.coarsened(2)), image.grid)
+    error, blurred_error = (
+        np.abs(other.voxels.astype(int) - image.voxels).mean()
+        for other in (aligned.scans[0], blurred)
+    )
+    assert error < 0.7 * blurred_error
 
 
 def test_threads_do_not_change_the_labels(case):

@@ -1,5 +1,6 @@
 """The atlases that the patch methods use, affinely aligned on a grid around the target's region."""
 
+from copy import replace
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -43,7 +44,7 @@ class AlignedAtlases:
 
 @dataclass(frozen=True, eq=False)
 class _StoredCrop:
-    """An atlas around its labels, as bytes at the library's fine voxel size."""
+    """An atlas around its labels, as bytes at the settings' fine voxel size."""
 
     scan: ByteImage
     labels: LabelMap
@@ -70,7 +71,9 @@ class _StoredCrop:
 
 def align(library: Library, target: Target, options: PatchOptions) -> AlignedAtlases | None:
     """None if the atlases' labels fall outside the scan."""
-    settings, voxel_mm = library.settings, options.voxel_mm or library.settings.fine_mm
+    voxel_mm = options.voxel_mm or library.settings.fine_mm
+    # Atlases are cropped at no coarser a voxel size than they are compared at.
+    settings = replace(library.settings, fine_mm=min(library.settings.fine_mm, voxel_mm))
     affines = _affines(library, target, options)
 
     def corners_mm(n: int) -> np.ndarray:

@@ -158,7 +158,14 @@ def _presets(default: PatchOptions) -> dict[str, PatchOptions]:
             "start": "intersection",
             "graph_cut": False,
         },
-        "paper-abdomen": {"atlases": 50, "levels": 4, "start": "coordinates", "graph_cut": True},
+        "paper-abdomen": {
+            "atlases": 50,
+            "voxel_mm": 1.0,
+            "levels": 3,
+            "coarsest_mm": 4.0,
+            "start": "coordinates",
+            "graph_cut": True,
+        },
     }
     return {"default": default} | {
         name: replace(default, **{k: v for k, v in (both | paper).items() if hasattr(default, k)})

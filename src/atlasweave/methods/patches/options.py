@@ -15,6 +15,7 @@ _RANGES = {
     "smoothness": (0, 100),
     "window": (1, 21),
     "levels": (1, 6),
+    "coarsest_mm": (0.01, 1000),
     "band": (1, 20),
     "k": (1, 1000),
     "recall": (0.1, 1),
@@ -66,6 +67,8 @@ class WindowOptions(PatchOptions):
 class CoordinateOptions(PatchOptions):
     levels: int | None = None
     """How many levels the pyramid has. By default up to 3, as the structures' size allows."""
+    coarsest_mm: float | None = None
+    """The coarsest level's voxel size. By default, the finest level's is doubled at each."""
     band: int = 2
     """How many voxels to each side of a boundary are refined. The finest level takes half."""
     k: int = 40

@@ -90,9 +90,10 @@ class Pyramid:
     def of(cls, aligned: AlignedAtlases, settings: Settings, options: CoordinateOptions) -> Pyramid:
         native = aligned.target.grid
         finest_mm = native.spacing_mm.min()
-        coarsest_mm = min(settings.region_mm / 12, 5.7 * settings.fine_mm)
-        levels = options.levels or int(np.clip(1 + np.log2(coarsest_mm / finest_mm), 1, 3))
-        grids = [*(native.coarsened(finest_mm * 2**n) for n in range(levels - 1, 0, -1)), native]
+        most_mm = options.coarsest_mm or min(settings.region_mm / 12, 5.7 * settings.fine_mm)
+        levels = options.levels or int(np.clip(1 + np.log2(most_mm / finest_mm), 1, 3))
+        coarsest_mm = options.coarsest_mm or finest_mm * 2 ** (levels - 1)
+        grids = [*(native.coarsened(coarsest_mm / 2**n) for n in range(levels - 1)), native]
         coarse = thread_map(partial(_labels_on, grid=grids[0]), aligned.labels)
         return cls(aligned, grids, coarse, options, settings.seed)
 
