@@ -1,29 +1,54 @@
 """Between a slice's mask and the closed contours around it, in pixel indices."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 lazy from contourpy import contour_generator
 
 _ON_LINE = 2e-3
+_LEVEL = 0.51
+"""Just inside the edge between a pixel of 1 and one of 0."""
 
 
 def outline(mask: np.ndarray) -> list[np.ndarray]:
-    """The contours around a mask and around its holes, each of shape (points, 2).
+    """One contour of shape (points, 2) around each part of a mask.
 
     They run just inside the pixels' edges, so that a reader which rounds them to pixel centres
-    and one which tests the centres against them get the same mask.
+    and one which tests the centres against them get the same mask. Many readers would fill a
+    hole's own contour, so a channel of no width joins it to the one around it: a keyhole.
     """
     spans = [np.flatnonzero(mask.any(axis=axis)) for axis in (1, 0)]
-    part = mask[spans[0][0] : spans[0][-1] + 1, spans[1][0] : spans[1][-1] + 1]
+    part = np.pad(mask[spans[0][0] : spans[0][-1] + 1, spans[1][0] : spans[1][-1] + 1], 1)
+    lines = contour_generator(z=part.T.astype(float), line_type="Separate").lines(_LEVEL)
     contours = []
-    for line in contour_generator(z=np.pad(part, 1).T.astype(float), line_type="Separate").lines(
-        0.51
-    ):
-        points = np.asarray(line)[:-1] + np.array([span[0] - 1 for span in spans])
+    for points in _keyholed([np.asarray(line)[:-1] for line in lines], part):
         bends = np.roll(points, 1, axis=0) + np.roll(points, -1, axis=0) - 2 * points
-        contours.append(points[np.abs(bends).max(axis=1) > 1e-6])
+        contours.append(points[np.abs(bends).max(axis=1) > 1e-6] + [span[0] - 1 for span in spans])
     return contours
+
+
+def _keyholed(rings: list[np.ndarray], mask: np.ndarray) -> Iterator[np.ndarray]:
+    """Join each hole to the ring that is next on its left, beginning on the right."""
+    # The ring at the left edge of each pixel that has one there.
+    passing = {
+        (math.ceil(x), round(y)): n
+        for n, ring in enumerate(rings)
+        for x, y in ring[np.abs(ring[:, 0] % 1 - _LEVEL) < 1e-6].tolist()
+    }
+    for n in sorted(range(len(rings)), key=lambda n: -rings[n][:, 0].min()):
+        ring = np.roll(rings[n], -rings[n][:, 0].argmin(), axis=0)
+        last, row = int(ring[0, 0]), round(ring[0, 1])
+        if not mask[last, row]:  # nothing of the mask lies just left of it
+            yield ring
+            continue
+        first = np.flatnonzero(~mask[:last, row])[-1] + 1
+        other = passing[first, row]
+        at = np.abs(rings[other] - [first - 1 + _LEVEL, row]).max(axis=1).argmin()
+        # Beside the pixels' centres, which some readers leave out if they are on a line.
+        channel = [[column, row + 0.25] for column in sorted({first, last})]
+        before, after = rings[other][: at + 1], rings[other][at:]
+        rings[other] = np.concatenate([before, channel, ring, ring[:1], channel[::-1], after])
 
 
 def fill(contours: Sequence[np.ndarray], shape: Sequence[int]) -> np.ndarray:

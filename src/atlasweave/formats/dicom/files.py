@@ -1,7 +1,8 @@
-"""Single DICOM files: their kind, where their frames lie, and their pixels."""
+"""Single DICOM files: their kind, and where their frames lie."""
 
 import warnings
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,18 +10,22 @@ from typing import Any
 import numpy as np
 import pydicom
 from pydicom import Dataset, uid
-lazy import SimpleITK as sitk
 
 from atlasweave.formats.files import Refusal, entries, is_dicom, reading
 from atlasweave.formats.stored import LPS_TO_RAS
 from atlasweave.image.grid import affine_of
 
 KIND = "a DICOM file"
+PARALLEL = 2e-3
+"""How far the direction cosines of parallel slices differ, once rounded to text."""
 _SCAN_CLASSES = (uid.CTImageStorage, uid.MRImageStorage)
+_SECONDARY_CAPTURE = uid.SecondaryCaptureImageStorage
+_SCREENSHOT_TYPES = {"SCREEN SAVE", "SCREENSHOT", "DOSE_INFO", "REF_SURVIEW"}
+
+type File = tuple[Path, Dataset]
 
 # These warnings quote the value, which may be a patient's name or id.
 warnings.filterwarnings("ignore", "Invalid value for VR|The value length|The PN ", module="pydicom")
-warnings.filterwarnings("ignore", ".* the intended person name", module="highdicom")
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,30 +49,61 @@ def read_header(path: Path, *, with_pixels: bool = False) -> Dataset:
     return header
 
 
-def is_image(header: Dataset) -> bool:
-    """Whether a file is part of a scan, unlike a report, screenshot, dose or segmentation."""
+def image_type(header: Dataset) -> list[str]:
+    return np.ravel(header.get("ImageType") or []).tolist()
+
+
+def is_localizer(header: Dataset) -> bool:
+    return "LOCALIZER" in image_type(header)
+
+
+def image_files(paths: Iterable[Path]) -> Iterator[File]:
+    """The files that are part of a scan, unlike reports, screenshots, doses and segmentations.
+
+    Converters save whole scans as secondary captures, the class of screenshots. Those count if
+    they form a stack: parallel frames of one size and series, at more than one position.
+    """
+    captures = defaultdict(list)
+    for path in filter(is_dicom, paths):
+        with reading(path, KIND):
+            header = read_header(path)
+            if not _is_image(header):
+                continue
+            if not str(header.get("SOPClassUID")).startswith(_SECONDARY_CAPTURE):
+                yield path, header
+            elif _geometry(header, 0):
+                frames = list(frames_of(path, header))
+                key = header.get("SeriesInstanceUID"), frames[0].shape
+                captures[key].append(((path, header), frames))
+    for group in captures.values():
+        first, *others = (frame.affine for _, frames in group for frame in frames)
+        if any(
+            np.allclose(other[:3, 2], first[:3, 2], atol=PARALLEL) and (other != first).any()
+            for other in others
+        ):
+            yield from (file for file, _ in group)
+
+
+def _is_image(header: Dataset) -> bool:
+    if _SCREENSHOT_TYPES.intersection(image_type(header)):
+        return False
     placed = "ImagePositionPatient" in header or "PerFrameFunctionalGroupsSequence" in header
     by_class = header.file_meta.get("MediaStorageSOPClassUID") in _SCAN_CLASSES
     return by_class or (placed and header.get("Modality") not in ("SEG", "RTDOSE"))
 
 
-def is_scout(header: Dataset) -> bool:
-    return "LOCALIZER" in (header.get("ImageType") or ())
-
-
 def holds_images(folder: Path) -> bool:
     try:
-        headers = map(read_header, filter(is_dicom, entries(folder)))
-        return any(is_image(header) and not is_scout(header) for header in headers)
+        return any(not is_localizer(header) for _, header in image_files(entries(folder)))
     except Refusal:  # reported when that scan's turn comes
         return True
 
 
 def frame_value(header: Dataset, index: int, group: str, keyword: str) -> Any:
     """A frame's own value, the one that its file's frames share, or a classic file's."""
-    own = header.get("PerFrameFunctionalGroupsSequence")
+    per_frame = header.get("PerFrameFunctionalGroupsSequence")
     for groups in (
-        *([own[index]] if own else ()),
+        *([per_frame[index]] if per_frame else ()),
         *header.get("SharedFunctionalGroupsSequence", ()),
     ):
         if groups.get(group) and keyword in groups.get(group)[0]:
@@ -75,53 +111,21 @@ def frame_value(header: Dataset, index: int, group: str, keyword: str) -> Any:
     return header.get(keyword)
 
 
+def _geometry(header: Dataset, index: int) -> tuple[Any, Any, Any] | None:
+    position = frame_value(header, index, "PlanePositionSequence", "ImagePositionPatient")
+    axes = frame_value(header, index, "PlaneOrientationSequence", "ImageOrientationPatient")
+    spacing = frame_value(header, index, "PixelMeasuresSequence", "PixelSpacing")
+    return (position, axes, spacing) if position and axes and spacing else None
+
+
 def frames_of(path: Path, header: Dataset) -> Iterator[Frame]:
     count = int(header.get("NumberOfFrames") or 1)
     for index in range(count if "PerFrameFunctionalGroupsSequence" in header else 1):
-        position = frame_value(header, index, "PlanePositionSequence", "ImagePositionPatient")
-        axes = frame_value(header, index, "PlaneOrientationSequence", "ImageOrientationPatient")
-        spacing = frame_value(header, index, "PixelMeasuresSequence", "PixelSpacing")
-        if not (position and axes and spacing):
+        if not (geometry := _geometry(header, index)):
             problem = "is cut off, or lacks its position, orientation or pixel spacing"
             raise Refusal(path, problem, "Export the series again")
+        position, axes, spacing = geometry
         across, down = (axis / np.linalg.norm(axis) for axis in np.array(axes, float).reshape(2, 3))
         steps = across * float(spacing[1]), down * float(spacing[0]), np.cross(across, down)
         affine = LPS_TO_RAS @ affine_of(np.column_stack(steps), np.array(position, float))
         yield Frame(path, index, (int(header.Columns), int(header.Rows)), affine)
-
-
-def stored_pixels(header: Dataset, index: int) -> np.ndarray:
-    """One frame, indexed [column, row], before any rescaling."""
-    if header.BitsAllocated == 1 and not header.file_meta.TransferSyntaxUID.is_compressed:
-        size = header.Rows * header.Columns  # frames follow each other with no padding
-        first, skipped = divmod(index * size, 8)
-        packed = np.frombuffer(header.PixelData, np.uint8)[first : first + size // 8 + 2]
-        bits = np.unpackbits(packed, bitorder="little")[skipped : skipped + size]
-        return bits.reshape(header.Rows, header.Columns).T
-    return pydicom.pixels.pixel_array(header, index=index).T
-
-
-def frame_values(frames: list[Frame]) -> Iterator[np.ndarray]:
-    """Each frame's true values, indexed [column, row]."""
-    path, header, decoded = None, Dataset(), None
-    for frame in frames:
-        with reading(frame.path, KIND):
-            if frame.path != path:
-                path, header = frame.path, read_header(frame.path, with_pixels=True)
-                decoded = _decompressed(path, header)
-            if decoded is not None:
-                yield decoded[frame.index].T
-                continue
-            slope, intercept = (
-                frame_value(header, frame.index, "PixelValueTransformationSequence", keyword)
-                for keyword in ("RescaleSlope", "RescaleIntercept")
-            )
-            yield stored_pixels(header, frame.index) * float(slope or 1) + float(intercept or 0)
-
-
-def _decompressed(path: Path, header: Dataset) -> np.ndarray | None:
-    """Rescaled frames from GDCM, for the compressions that pydicom needs plug-ins for."""
-    syntax = header.file_meta.TransferSyntaxUID
-    if not syntax.is_compressed or syntax == uid.RLELossless or "PixelData" not in header:
-        return None
-    return sitk.GetArrayFromImage(sitk.ReadImage(str(path), imageIO="GDCMImageIO"))

@@ -7,25 +7,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from pydicom import Dataset
 lazy from scipy.ndimage import affine_transform
 
-from atlasweave.formats.dicom.files import (
-    KIND,
-    Frame,
-    frame_values,
-    frames_of,
-    is_image,
-    is_scout,
-    read_header,
-)
-from atlasweave.formats.files import Refusal, entries, is_dicom, listed, reading
+from atlasweave.formats.dicom.files import KIND, File, Frame, frames_of, image_files, is_localizer
+from atlasweave.formats.dicom.pixels import frame_values
+from atlasweave.formats.dicom.stacks import sorted_stacks
+from atlasweave.formats.files import Refusal, entries, listed, reading
 from atlasweave.formats.placement import TOLERANCE_VOXELS
 from atlasweave.formats.stored import Stored, check_grid
 from atlasweave.image.grid import Grid, affine_of, transform_points
-
-_SAME_POSITION_MM = 0.005
-_TIME_ORDER = ("TemporalPositionIdentifier", "EchoNumbers", "TriggerTime", "InstanceNumber")
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,6 +26,7 @@ class Series:
     grid: Grid
     resampled: bool
     frame_of_reference: str
+    uid: str
 
     @property
     def corners(self) -> np.ndarray:
@@ -52,25 +43,29 @@ class Series:
 
 def open_series(path: Path, choice: str | None, channel: int | None) -> Stored:
     """Open a folder, or one file that holds all frames."""
-    found: dict[str, list[tuple[Path, Dataset]]] = defaultdict(list)
-    for file in filter(is_dicom, entries(path) if path.is_dir() else [path]):
+    found: dict[str, list[File]] = defaultdict(list)
+    for file, header in image_files(entries(path) if path.is_dir() else [path]):
         with reading(file, KIND):
-            if is_image(header := read_header(file)):
-                list(frames_of(file, header))  # a damaged file is not another series
-                found[str(header.get("SeriesInstanceUID"))].append((file, header))
+            list(frames_of(file, header))  # a damaged file is not another series
+            found[str(header.get("SeriesInstanceUID"))].append((file, header))
     with reading(path, "a DICOM series"):
         files = _chosen(path, found, choice)
-        stacks = _stacks(path, [entry for entry in files if not is_scout(entry[1])] or files)
+        stacks = sorted_stacks(path, _without_localizers(files) or files)
         frames = stacks[channel if channel and 0 <= channel < len(stacks) else 0]
         grid, notes = regular_grid(frames)
         check_grid(str(path), grid)
-    series = Series(frames, grid, bool(notes), str(files[0][1].get("FrameOfReferenceUID") or ""))
+    _, header = files[0]
+    space, uid = (
+        str(header.get(key) or "") for key in ("FrameOfReferenceUID", "SeriesInstanceUID")
+    )
+    series = Series(frames, grid, bool(notes), space, uid)
+    modality = header.Modality if header.get("Modality") in ("CT", "MR") else None
 
     def slabs(channel: int) -> Iterator[np.ndarray]:
         slices = frame_values(stacks[channel])
         return (plane[:, :, None] for plane in (_resampled(slices, series) if notes else slices))
 
-    return Stored(str(path), grid, len(stacks), slabs, series, notes=notes)
+    return Stored(str(path), grid, len(stacks), slabs, series, notes=notes, modality=modality)
 
 
 def regular_grid(frames: list[Frame], step_mm: float = 0) -> tuple[Grid, tuple[str, ...]]:
@@ -100,9 +95,11 @@ def regular_grid(frames: list[Frame], step_mm: float = 0) -> tuple[Grid, tuple[s
     return grid, (note,) * bool(reasons)
 
 
-def _chosen(
-    path: Path, found: dict[str, list[tuple[Path, Dataset]]], choice: str | None
-) -> list[tuple[Path, Dataset]]:
+def _without_localizers(files: list[File]) -> list[File]:
+    return [(path, header) for path, header in files if not is_localizer(header)]
+
+
+def _chosen(path: Path, found: dict[str, list[File]], choice: str | None) -> list[File]:
     if not found:
         raise Refusal(path, "holds no DICOM slices", "Give the folder of one CT or MR series")
     numbers = {key: str(files[0][1].get("SeriesNumber") or "") for key, files in found.items()}
@@ -110,8 +107,9 @@ def _chosen(
     matches = [
         key for key in found if choice is not None and wanted in (key, numbers[key].lstrip("0"))
     ]
-    if len(found) == 1 or len(matches) == 1:
-        return found[(matches or list(found))[0]]
+    scans = [key for key, files in found.items() if _without_localizers(files)] or list(found)
+    if len(candidates := matches or scans) == 1:
+        return found[candidates[0]]
     uses = Counter(numbers.values())
     # Descriptions are free text, and may name the patient.
     choices = [
@@ -121,37 +119,6 @@ def _chosen(
     ]
     problem = f"holds {len(found)} series: {listed(sorted(choices), 40)}"
     raise Refusal(path, problem, "Pick one with --series")
-
-
-def _stacks(path: Path, files: list[tuple[Path, Dataset]]) -> list[list[Frame]]:
-    """Frames in order of position: one stack for each time point or echo."""
-    unique: dict[tuple, Frame] = {}
-    for file, header in sorted(files, key=lambda entry: _moment(entry[1])):
-        if header.get("SamplesPerPixel", 1) != 1:
-            raise Refusal(file, "holds colours", "Export the original grey-value series")
-        for frame in frames_of(file, header):
-            key = header.get("SOPInstanceUID") or file, frame.index, frame.affine.tobytes()
-            unique.setdefault(key, frame)  # a file that was copied twice
-    first, *_ = frames = list(unique.values())
-    to_first = np.linalg.inv(first.affine)
-    for frame in frames:
-        turn = (to_first @ frame.affine)[:2, :2] - np.eye(2)
-        parallel = np.allclose(frame.affine[:3, 2], first.affine[:3, 2], atol=2e-3)
-        if frame.shape != first.shape or np.abs(turn).max() > 2e-3 or not parallel:
-            problem = f"{frame.path.name} and {first.path.name} differ in size, spacing or angle"
-            raise Refusal(path, problem, "Keep only one stack of parallel slices in the folder")
-    depths = transform_points(to_first, [frame.affine[:3, 3] for frame in frames])[:, 2]
-    order = np.argsort(depths, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(depths[order]) > _SAME_POSITION_MM) + 1)
-    if len({len(group) for group in groups}) > 1:
-        twin, other, *_ = (frames[n].path.name for n in max(groups, key=len))
-        problem = f"some positions have more slices than others, such as {twin} and {other}"
-        raise Refusal(path, problem, "Keep only one acquisition in the folder")
-    return [[frames[n] for n in stack] for stack in np.sort(groups, axis=1).T]
-
-
-def _moment(header: Dataset) -> list[float]:
-    return [float(np.ravel(header.get(keyword) or 0)[0]) for keyword in _TIME_ORDER]
 
 
 def _resampled(slices: Iterator[np.ndarray], series: Series) -> Iterator[np.ndarray]:
