@@ -6,27 +6,28 @@ delete them to measure again.
 """
 
 import numpy as np
-from common import arguments, cached, print_table, run
+from common import arguments, built_library, cached, print_table, run
 from scipy.stats import spearmanr
 
 import atlasweave
 
-SETS = ["hippocampus", "cardiac", "abdomen"]
+SETS = ["hippocampus", "cardiac", "abdomen", "headneck", "wholebrain"]
 
 
-def measure(dataset, folder):
-    library, results, scans = folder / "library", folder / "results", dataset / "imagesTs"
-    build = cached(folder / "build.json", lambda: run("build", dataset, "-o", library, "-q"))
-    words = "segment", library, scans, "-o", results, "--threads", 1, "-q"
+def measure(given, name):
+    dataset, (library, build) = given.data / name, built_library(given, name)
+    folder, scans = library.parent, dataset / "imagesTs"
+    results, afresh = folder / "results", ("--threads", 1, "--overwrite", "-q")
+    words = "segment", library, scans, "-o", results, *afresh
     segment = cached(folder / "segment.json", lambda: run(*words))
     run("evaluate", results, dataset / "labelsTs", "-o", folder / "scores", "--overwrite")
 
-    words = "segment", library, scans, "-o", folder / "plain", "--threads", 1, "--set", "unet=false"
-    plain = cached(folder / "plain.json", lambda: run(*words, "-q"))
+    words = "segment", library, scans, "-o", folder / "plain", *afresh, "--set", "unet=false"
+    plain = cached(folder / "plain.json", lambda: run(*words))
     plain_dice = atlasweave.evaluate(folder / "plain", dataset / "labelsTs").mean_dice
 
     evaluation = atlasweave.evaluate(results, dataset / "labelsTs")
-    records = {own.name: own.record for own in atlasweave.segment(library, scans, results)}
+    records = {result.name: result.record for result in atlasweave.segment(library, scans, results)}
     rows, pairs, within = [], [], []
     for structure in atlasweave.info(library).structures:
         scores = {
@@ -35,7 +36,7 @@ def measure(dataset, folder):
             for score in scan.scores
             if score.id == structure.id
         }
-        own = [
+        points = [
             (found.confidence or 0, score.dice)
             for name, score in scores.items()
             for found in records[name].structures
@@ -43,8 +44,8 @@ def measure(dataset, folder):
         ]
         dice = [score.dice for score in scores.values()]
         distances = [s.hausdorff95_mm for s in scores.values() if s.hausdorff95_mm is not None]
-        pairs += own
-        within.append(spearmanr(own).statistic)
+        pairs += points
+        within.append(spearmanr(points).statistic)
         figures = np.mean(dice), np.median(dice), min(dice), structure.expected_dice
         rows.append([structure.name, *(f"{x:.3f}" for x in figures), f"{np.median(distances):.1f}"])
     header = ["Structure", "Mean", "Median", "Worst", "Expected by `build`", "Median HD95, mm"]
@@ -62,4 +63,4 @@ def measure(dataset, folder):
 if __name__ == "__main__":
     given = arguments(__doc__, parts=SETS)
     for name in given.parts:
-        measure(given.data / name, given.cache / "accuracy" / name)
+        measure(given, name)

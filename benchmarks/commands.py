@@ -7,10 +7,10 @@ untimed, which stores its per-atlas work.
 
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
 
-from common import arguments, print_table, run, timed
-from speed import library_for
+from common import arguments, built_library, cached, print_table, run, timed
 
 import atlasweave
 from atlasweave.methods.registry import METHOD_NAMES
@@ -23,8 +23,13 @@ def both_ways(verb, *paths, output=None, **options):
     return run(verb, *paths, *words, *(["-o", output / "cli"] if output else []))["cpu_s"], api[0]
 
 
+def measure(given, name):
+    with tempfile.TemporaryDirectory() as scratch:
+        return dict(times(given, name, Path(scratch)))
+
+
 def times(given, name, scratch):
-    dataset, library = given.data / name, library_for(given, name)
+    dataset, library = given.data / name, built_library(given, name)[0]
     first, second = sorted((dataset / "imagesTs").glob("*.nii.gz"))[:2]
     truth = dataset / "labelsTs" / first.name
     for method in METHOD_NAMES:
@@ -36,21 +41,22 @@ def times(given, name, scratch):
     atlasweave.match(first, second, scratch / "warm")
     yield "match", both_ways("match", first, second, output=scratch / "match")
     if name == "hippocampus":  # these learn again, which costs a build each time
-        own, added = shutil.copytree(library, scratch / "library"), first.name.split(".")[0]
-        cli = run("add", own, first, truth)["cpu_s"], run("remove", own, added)["cpu_s"]
-        yield "add", (cli[0], timed(atlasweave.add, own, first, truth)[0])
-        yield "remove", (cli[1], timed(atlasweave.remove, own, added)[0])
+        copy, added = shutil.copytree(library, scratch / "library"), first.name.split(".")[0]
+        cli = run("add", copy, first, truth)["cpu_s"], run("remove", copy, added)["cpu_s"]
+        yield "add", (cli[0], timed(atlasweave.add, copy, first, truth)[0])
+        yield "remove", (cli[1], timed(atlasweave.remove, copy, added)[0])
 
 
 if __name__ == "__main__":
     given, rows = arguments(__doc__, parts=["hippocampus", "abdomen"]), {}
     print(f"--help: {min(run('--help')['wall_s'] for _ in range(5)):.2f} s")
     for name in given.parts:
-        with tempfile.TemporaryDirectory() as scratch:
-            found = dict(times(given, name, Path(scratch)))
+        found = cached(given.cache / "commands" / f"{name}.json", partial(measure, given, name))
         unit = found["auto"][0]
         print(f"{name}: 1 is {unit:.1f} CPU s")
         for row, pair in found.items():
-            rows.setdefault(f"`{row}`", {})[name] = " / ".join(f"{own / unit:.2f}" for own in pair)
-    table = [[row, *(own.get(name, "") for name in given.parts)] for row, own in rows.items()]
+            rows.setdefault(f"`{row}`", {})[name] = " / ".join(
+                f"{seconds / unit:.2f}" for seconds in pair
+            )
+    table = [[row, *(by_set.get(name, "") for name in given.parts)] for row, by_set in rows.items()]
     print_table("Command line / API", ["", *given.parts], table)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -53,6 +54,18 @@ def run(*words):
     # A child's peak memory starts at its parent's, so a small process stands between.
     command = [sys.executable, __file__, *map(str, words)]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def built_library(given, name):
+    """The folder of a data set's library, which benchmarks share, and what building it cost."""
+    folder = given.cache / "accuracy" / name
+
+    def build():
+        if (folder / "library").exists():  # a resumed build would seem cheap
+            shutil.rmtree(folder / "library")
+        return run("build", given.data / name, "-o", folder / "library", "-q")
+
+    return folder / "library", cached(folder / "build.json", build)
 
 
 def measured_run(words):

@@ -24,11 +24,11 @@ print(json.dumps([time.process_time() - start, found["fwdtransforms"]]))
 
 def dice_by_id(predicted, truth, count=13):
     """Dice of ids 1 to `count`, and NaN for those that the truth lacks."""
-    shared, own, true = (
+    shared, found, true = (
         np.bincount(voxels.ravel(), minlength=count + 1)[1:]
         for voxels in (truth[predicted == truth], predicted, truth)
     )
-    return np.where(true > 0, 2 * shared / np.maximum(own + true, 1), np.nan)
+    return np.where(true > 0, 2 * shared / np.maximum(found + true, 1), np.nan)
 
 
 def mean_dice(predicted, truth):

@@ -50,9 +50,13 @@ STUDIES = {
         4,
         (
             "svf",
-            *(f"svf {own}" for own in ("posed=false", "mutual=true", "scales=2")),
+            *(f"svf {option}" for option in ("posed=false", "mutual=true", "scales=2")),
             *(f"{name} supervoxels={count}" for name in ("svf", "ceiling") for count in COUNTS),
-            *(f"{name} {own}" for name in METHODS[2:] for own in ("", "svpre=true", "svpost=true")),
+            *(
+                f"{name} {option}"
+                for name in METHODS[2:]
+                for option in ("", "svpre=true", "svpost=true")
+            ),
         ),
     ),
     # Every voxel of an abdominal scan at 2 mm is over a hundred times as much work.
@@ -78,8 +82,8 @@ def spread(items, count):
 def score(library, scan, run):
     """Dice on the scan's own grid."""
     name, *details = run.split()
-    preset = next((own for own in details if "=" not in own), "default")
-    changes = dict(own.split("=") for own in details if "=" in own)
+    preset = next((word for word in details if "=" not in word), "default")
+    changes = dict(word.split("=") for word in details if "=" in word)
     method = choose_method(name.replace("ceiling", "svf"), preset=preset, options=changes)
     target, truth = target_and_truth(scan, library)
     if name == "ceiling":

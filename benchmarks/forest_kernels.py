@@ -1,6 +1,6 @@
 """SLIC, the forest and `match` against their peers, in CPU seconds on one thread.
 
-    python benchmarks/forest_kernels.py [DATA] [--parts PART...] [--ants-python PYTHON]
+    python benchmarks/forest_kernels.py [DATA] [--parts PART...]
 
 The part "paper" grows one tree with the paper's full settings, which takes minutes.
 """
@@ -9,12 +9,13 @@ import tempfile
 from dataclasses import replace
 from pathlib import Path
 
+import ants
 import numpy as np
 import SimpleITK as sitk
 from common import arguments, print_table, timed
-from forest_common import ants_run, mean_dice, write_for_peer
-from skimage.segmentation import slic as skimage_slic
-from sklearn.ensemble import RandomForestClassifier
+from forest_common import mean_dice, write_for_peer
+lazy from skimage.segmentation import slic as skimage_slic
+lazy from sklearn.ensemble import RandomForestClassifier
 
 from atlasweave.correspondence.forest import ForestSettings, train_forest
 from atlasweave.correspondence.supervoxels import Supervoxels, slic
@@ -35,7 +36,7 @@ WINDOW = -150.0, 250.0
 
 
 def load(data, voxel_mm):
-    """An upright byte scan and its labels, on cubic voxels."""
+    """A byte scan and its labels, in canonical orientation and on cubic voxels."""
     target = Target.of(read_scan(data / "imagesTr" / SOURCE).scan)
     labels = read_labels(data / "labelsTr" / SOURCE).labels
     labels = replace(labels, voxels=target.orientation.turn(labels.voxels), grid=target.scan.grid)
@@ -63,15 +64,17 @@ def slic_peers(data):
     slic(voxels[:9, :9, :9], size_mm=3)
     results, rows = {name: timed(run) for name, run in runs.items()}, []
     for name, (seconds, indices) in results.items():
-        own = Supervoxels(np.unique(indices, return_inverse=True)[1].astype(np.int32), scan.grid)
-        means = np.bincount(own.indices.ravel(), voxels.ravel()) / own.sizes
-        explained = means[own.indices].var() / voxels.var()
-        ceiling = mean_dice(own.flattened(labels).voxels, labels.voxels)
+        supervoxels = Supervoxels(
+            np.unique(indices, return_inverse=True)[1].astype(np.int32), scan.grid
+        )
+        means = np.bincount(supervoxels.indices.ravel(), voxels.ravel()) / supervoxels.sizes
+        explained = means[supervoxels.indices].var() / voxels.var()
+        ceiling = mean_dice(supervoxels.flattened(labels).voxels, labels.voxels)
         ratio = seconds / results["atlasweave"][0]
         rows.append(
             [
                 name,
-                len(own.sizes),
+                len(supervoxels.sizes),
                 f"{explained:.3f}",
                 f"{ceiling:.3f}",
                 f"{seconds:.2f}",
@@ -144,7 +147,7 @@ def race_forests(scan, classes, settings):
     peer_trained, _ = timed(lambda: peer.fit(known, classes.flat[learn]))
     peer_predicted, theirs = timed(lambda: peer.predict(unknown))
     return (
-        " / ".join(f"{(own == classes.flat[test]).mean():.3f}" for own in (ours, theirs)),
+        " / ".join(f"{(found == classes.flat[test]).mean():.3f}" for found in (ours, theirs)),
         f"{trained:.2f} / {peer_trained:.2f}",
         f"{peer_trained / trained:.1f}",
         f"{predicted:.3f} / {peer_predicted:.3f}",
@@ -167,12 +170,12 @@ def paper_size(data):
         trained, tree = timed(train_forest, scan.voxels, indices, one, spacing_mm=2)
         prepared, image = timed(one.box_means, scan.voxels, 2)
         predicted, _ = timed(tree.vote, image, every_voxel)
-        rows.append([preset, *(f"{own:.2f}" for own in (trained, prepared, predicted))])
+        rows.append([preset, *(f"{seconds:.2f}" for seconds in (trained, prepared, predicted))])
     header = ["Preset", "Training", "Preparing a scan", "Predicting every voxel"]
     print_table("One tree on 160x160x93 voxels and 2,000 supervoxels, in CPU s", header, rows)
 
 
-def match_peer(data, ants_python, folder):
+def match_peer(data, folder):
     """Both get the same pair at 3 mm, with no labels."""
     scans, labels = [], []
     for name in SOURCE, TARGET:
@@ -186,15 +189,12 @@ def match_peer(data, ants_python, folder):
         write_labels(folder / f"labels-{name}", labels[-1], LoadedScan(small))
     match(*scans, folder / "warm-up")
     ours, _ = timed(match, *scans, folder / "ours")
-    theirs, (field, affine) = ants_run(
-        ants_python, folder / f"peer-{SOURCE}", folder / f"peer-{TARGET}", "SyN", folder
-    )
+    syn = ants.register(folder / f"peer-{SOURCE}", folder / f"peer-{TARGET}", folder / "ants")
     source, truth = (sitk.ReadImage(folder / f"labels-{name}") for name in (SOURCE, TARGET))
 
-    def dice(field, *affines):
+    def dice(field):
         shifts = sitk.DisplacementFieldTransform(sitk.ReadImage(field, sitk.sitkVectorFloat64))
-        whole = sitk.CompositeTransform([*map(sitk.ReadTransform, affines), shifts])
-        carried = sitk.Resample(source, truth, whole, sitk.sitkNearestNeighbor)
+        carried = sitk.Resample(source, truth, shifts, sitk.sitkNearestNeighbor)
         return f"{mean_dice(*map(sitk.GetArrayFromImage, (carried, truth))):.3f}"
 
     rows = [
@@ -204,7 +204,7 @@ def match_peer(data, ants_python, folder):
             f"{ours:.1f}",
             "1.0",
         ],
-        ["ANTs SyN", dice(field, affine), f"{theirs:.1f}", f"{theirs / ours:.1f}"],
+        ["ANTs SyN", dice(syn.field()), f"{syn.cpu_s:.1f}", f"{syn.cpu_s / ours:.1f}"],
     ]
     print_table("One abdominal pair at 3 mm", ["Method", "Dice", "CPU s", "Ratio"], rows)
 
@@ -217,7 +217,7 @@ if __name__ == "__main__":
         parts = {
             "slic": slic_peers,
             "forest": forest_peer,
-            "match": lambda data: match_peer(data, given.ants_python, Path(scratch)),
+            "match": lambda data: match_peer(data, Path(scratch)),
             "paper": paper_size,
         }
         for part in given.parts:

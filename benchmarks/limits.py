@@ -8,7 +8,7 @@ import timeit
 from functools import partial
 
 import numpy as np
-from common import print_table
+from common import parser_for, print_table
 
 from atlasweave.alignment.deformable import CellComparer
 from atlasweave.alignment.descriptors import self_similarity
@@ -93,6 +93,7 @@ def kernels():
 
 
 if __name__ == "__main__":
+    parser_for(__doc__, parts=["kernels"]).parse_args()
     with use_threads(1):
         cost = unit_costs()
         rows = [

@@ -4,7 +4,7 @@ Each result is kept in the cache folder, so a stopped run resumes. One thread, C
 """
 
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from unittest.mock import patch
 
 import numpy as np
@@ -55,23 +55,21 @@ class Study:
             return {"dice": dice, "seconds": seconds - auditor.seconds} | auditor.summary()
 
         folder = self.cache / "patches" / "results" / digest(chosen, audit)
-        return [
-            cached(folder / f"{own.name}.json", lambda own=own: one(own)) for own in self.images
-        ]
+        return [cached(folder / f"{image.name}.json", partial(one, image)) for image in self.images]
 
     def table(self, title, results):
-        groups = {own.name: [n] for n, own in enumerate(self.library.structures, 1)}
+        groups = {structure.name: [n] for n, structure in enumerate(self.library.structures, 1)}
         groups = ORGANS if self.name == "abdomen" else groups
         first = means(next(iter(results.values())))
         rows = [
             [
                 label,
-                *(f"{np.nanmean(means(own, indices)):.3f}" for indices in groups.values()),
-                f"{means(own).mean():.3f}",
-                paired(means(own) - first),
-                f"{np.mean([scan['seconds'] for scan in own]):.1f}",
+                *(f"{np.nanmean(means(scans, indices)):.3f}" for indices in groups.values()),
+                f"{means(scans).mean():.3f}",
+                paired(means(scans) - first),
+                f"{np.mean([scan['seconds'] for scan in scans]):.1f}",
             ]
-            for label, own in results.items()
+            for label, scans in results.items()
         ]
         header = ["Method", *groups, "All", "Less first row", "CPU s"]
         print_table(f"{self.name}, {len(self.images)} scans: {title}", header, rows)
@@ -124,7 +122,7 @@ def means(scans, indices=None):
         [dice for index, dice in scan["dice"].items() if not indices or int(index) in indices]
         for scan in scans
     ]
-    return np.array([np.mean(own) if own else np.nan for own in chosen])
+    return np.array([np.mean(dice) if dice else np.nan for dice in chosen])
 
 
 def paired(differences):
@@ -152,18 +150,20 @@ def paper(arguments):
 
 def spoiled(arguments):
     shifts, rows = (0, 10, 20, 40), []
-    for name in (own for own in arguments.sets if own != "hippocampus"):  # its crops are 35 mm wide
+    for name in (
+        name for name in arguments.sets if name != "hippocampus"
+    ):  # its crops are 35 mm wide
         study = Study(arguments, name, scans=2 if name == "abdomen" else 5)
         for method in ("geodesic", "window"):
             runs = [study.run(method, misalignment_mm=float(mm)) for mm in shifts]
-            rows.append([name, method, *(f"{means(own).mean():.3f}" for own in runs)])
+            rows.append([name, method, *(f"{means(scans).mean():.3f}" for scans in runs)])
     header = ["Set", "Method", *(f"{mm} mm" for mm in shifts)]
     print_table("Mean Dice with each atlas moved in a random direction", header, rows)
 
 
 def exact(arguments):
     rows = []
-    for name in (own for own in arguments.sets if own != "cardiac"):
+    for name in (name for name in arguments.sets if name != "cardiac"):
         study = Study(arguments, name, scans=2 if name == "abdomen" else 5, reduced=False)
         results = {"geodesic": (fast := study.run("geodesic", audit=True))}
         if name == "hippocampus":

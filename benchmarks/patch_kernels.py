@@ -34,7 +34,9 @@ def geodesic(data, cache):
     )
     seeds = warp_labels(atlas.labels(), scan.grid).voxels == 1
     spacing = scan.grid.spacing_mm.tolist()
-    image, mask = (torch.from_numpy(own.astype("f4"))[None, None] for own in (scan.voxels, ~seeds))
+    image, mask = (
+        torch.from_numpy(array.astype("f4"))[None, None] for array in (scan.voxels, ~seeds)
+    )
 
     def ours(sweeps):
         return geodesic_distance(scan.voxels, seeds, spacing_mm=spacing, gamma=GAMMA, sweeps=sweeps)
@@ -55,11 +57,11 @@ def geodesic(data, cache):
         "FastGeodis, Toivanen": partial(theirs, FastGeodis.generalised_geodesic3d_toivanen),
     }
     results = {name: measure(run) for name, run in runs.items()}
-    own = results["atlasweave"][1]
+    ours_s = results["atlasweave"][1]
     print_table(
         f"Geodesic transform of {seeds.size / 1e6:.1f} million CT voxels, to within 1%",
         ["Code", "Sweeps", "CPU s", "Times ours"],
-        [[name, n, f"{s:.3f}", f"{s / own:.1f}"] for name, (n, s) in results.items()],
+        [[name, n, f"{s:.3f}", f"{s / ours_s:.1f}"] for name, (n, s) in results.items()],
     )
 
 
@@ -92,15 +94,15 @@ def neighbours(data, cache):
         drawn = np.random.default_rng(1).choice(len(queries), SAMPLE, replace=False)
         share = len(queries) / SAMPLE
         points, asked = (
-            np.pad(own * np.sqrt(weights, dtype="f4"), ((0, 0), (0, -len(weights) % 8)))
-            for own in (vectors, queries[drawn])
+            np.pad(array * np.sqrt(weights, dtype="f4"), ((0, 0), (0, -len(weights) % 8)))
+            for array in (vectors, queries[drawn])
         )
         exact_seconds, exact = timed(nearest, vectors, queries[drawn], K, weights=weights)
         recall_of = partial(recall, points, asked, exact.distances[:, -1:])
         wanted = choose_method("geodesic").options.recall
-        own, found = timed(nearest, vectors, queries, K, weights=weights, recall=wanted)
+        ours_s, found = timed(nearest, vectors, queries, K, weights=weights, recall=wanted)
         results = [
-            ("atlasweave", recall_of(found.rows[drawn]), own),
+            ("atlasweave", recall_of(found.rows[drawn]), ours_s),
             ("atlasweave, exact", recall_of(exact.rows), exact_seconds * share),
         ]
         for factory, parameter in (("Flat", None), *faiss_indices(*points.shape)):
@@ -122,7 +124,7 @@ def neighbours(data, cache):
             f"{name}: {K} nearest of {len(vectors):,} patches of {len(weights)} numbers, "
             f"for {len(queries):,} queries, build included",
             ["Index", "Recall", "CPU s", "Times ours"],
-            [[index, f"{r:.3f}", f"{s:.2f}", f"{s / own:.1f}"] for index, r, s in results],
+            [[index, f"{r:.3f}", f"{s:.2f}", f"{s / ours_s:.1f}"] for index, r, s in results],
         )
 
 

@@ -1,63 +1,52 @@
 """CPU time per scan beside ANTs, and how time and memory grow.
 
-A set's part labels its first test scan with ANTsPy on one thread: default SyN from every atlas,
+A set's part labels its first test scan with ANTs on one thread: default SyN from every atlas,
 then joint label fusion by correlation inside the warped labels. The abdomen is resampled to 3 mm
 and searched with radius 2. In the same run, `atlasweave segment` labels all test scans as one batch
 on one thread, start-up included.
 
 `scaling` times two threads against one, a 512x512x1000 CT, and a phantom with 100 structures.
-
-Both use the libraries that accuracy.py leaves in the cache, and build them if they are missing.
 """
 
-import os
-import subprocess
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
+import ants
 import nibabel
 import numpy as np
-from common import arguments, cached, print_table, run
+from common import arguments, built_library, cached, print_table, run
 from scipy import ndimage
 
 import atlasweave
 from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.runtime.threads import thread_map, use_threads
 
-ANTS_OPTIONS = {"hippocampus": (0, 3), "cardiac": (0, 3), "abdomen": (3, 2)}
-"""Voxel size in mm (0 for the scan's own) and search radius."""
+ANTS_OPTIONS = {"hippocampus": {}, "cardiac": {}, "abdomen": {"voxel_mm": 3, "search_radius": 2}}
 PHANTOM_ATLASES = 16
 
 
-def library_for(given, name):
-    library = given.cache / "accuracy" / name / "library"
-    if not library.exists():
-        run("build", given.data / name, "-o", library, "-q")
-    return library
-
-
 def against_ants(given, name, scratch):
-    dataset, library = given.data / name, library_for(given, name)
+    dataset, library = given.data / name, built_library(given, name)[0]
     scans = sorted((dataset / "imagesTs").glob("*.nii.gz"))
     run("segment", library, scans[0], "-o", scratch / "warm", "-q")
     ours = run("segment", library, *scans, "-o", scratch / "ours", "--threads", 1, "-q")
-    script, peer = Path(__file__).with_name("ants_fusion.py"), scratch / "ants.nii.gz"
-    command = [given.ants_python, script, dataset, scans[0], peer, *map(str, ANTS_OPTIONS[name])]
-    environment = os.environ | {"ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": "1", "TMPDIR": str(scratch)}
-    done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True)
-    seconds, own = float(done.stdout.split()[-1]), ours["cpu_s"] / len(scans)
+    images, peer = sorted((dataset / "imagesTr").glob("*.nii.gz")), scratch / "ants.nii.gz"
+    atlases = [(image, dataset / "labelsTr" / image.name) for image in images]
+    theirs_s = ants.joint_label_fusion(scans[0], atlases, peer, scratch, **ANTS_OPTIONS[name])
+    ours_s = ours["cpu_s"] / len(scans)
     truth = dataset / "labelsTs" / scans[0].name
     dice = [
         atlasweave.evaluate(result, truth, same_grid=True).mean_dice
         for result in (peer, scratch / "ours" / scans[0].name)
     ]
-    figures = f"{seconds:.0f}", f"{own:.2f}", f"{seconds / own:.0f}", *(f"{d:.3f}" for d in dice)
-    return [name, *figures]
+    times = f"{theirs_s:.0f}", f"{ours_s:.2f}", f"{theirs_s / ours_s:.0f}"
+    return [name, *times, *(f"{value:.3f}" for value in dice)]
 
 
 def scaling(given, scratch):
-    library = library_for(given, "abdomen")
+    library, _ = built_library(given, "abdomen")
     scans = sorted((given.data / "abdomen" / "imagesTs").glob("*.nii.gz"))
 
     def segment(library, *scans, threads=1):
@@ -157,4 +146,7 @@ if __name__ == "__main__":
     header = ["Set", "ANTs, CPU s", "Ours, CPU s", "Ratio", "ANTs' Dice", "Our Dice, same scan"]
     print_table("Against ANTs", header, rows)
     if "scaling" in given.parts:
-        print_table("Scaling", ["Case", "Measured"], in_scratch(lambda s: scaling(given, s)))
+        rows = cached(
+            given.cache / "speed" / "scaling.json", lambda: in_scratch(partial(scaling, given))
+        )
+        print_table("Scaling", ["Case", "Measured"], rows)
