@@ -69,7 +69,7 @@ def kernels():
     comparer = CellComparer(self_similarity(scan), np.full(3, 2), np.ones(3, int))
     moving = RANDOM.integers(0, 256, [SIDE + 2] * 3 + [16], np.uint8)
     weights, penalties = np.ones(cells, np.float32), np.ones((3, 3))
-    yield "Comparing cells", lambda: comparer.costs(moving, weights), voxels * 27 * 16, "bytes read"
+    yield "Block matching", lambda: comparer.costs(moving, weights), voxels * 27 * 16, "bytes read"
     costs = comparer.costs(moving, weights)
     # Six messages a cell, each of three sweeps with six operations a shift.
     work = costs.size * 6 * 3 * 6
