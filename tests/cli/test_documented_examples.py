@@ -22,12 +22,12 @@ def blocks(page, language):
 @pytest.fixture
 def user_folder(phantom_dataset, phantom_library, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for kind, own in (("images", "scans"), ("labels", "truth")):
+    for kind, folder in (("images", "scans"), ("labels", "truth")):
         shutil.copytree(phantom_dataset / f"{kind}Tr", f"dataset/{kind}")
-        Path(own).mkdir()
+        Path(folder).mkdir()
         for number, name in ((4, "carl"), (5, "dora")):
             shutil.copy(
-                phantom_dataset / f"{kind}Ts/phantom0{number}.nii.gz", f"{own}/{name}.nii.gz"
+                phantom_dataset / f"{kind}Ts/phantom0{number}.nii.gz", f"{folder}/{name}.nii.gz"
             )
     shutil.copy(phantom_dataset / "dataset.json", "dataset")
     shutil.copytree(phantom_library, "library")  # so `build` has only to resume

@@ -9,7 +9,7 @@ from atlasweave.report.plots import fraction_plot, volume_plot
 
 def compared(first, second, subjects):
     def evaluation(dice):
-        scans = [ScanScores(str(n), (Score(1, own, 0, 0, 1, 1),)) for n, own in enumerate(dice)]
+        scans = [ScanScores(str(n), (Score(1, value, 0, 0, 1, 1),)) for n, value in enumerate(dice)]
         return Evaluation((Structure(1, "organ"),), tuple(scans))
 
     methods = {"old": evaluation(first), "new": evaluation(second)}

@@ -123,7 +123,7 @@ def test_an_interrupted_run_resumes_and_changes_are_redone(dataset, spy, tmp_pat
     spy.fail_after = None
     resumed = run(Variant("window", name="x"))
     assert len(spy.calls) == 6
-    next((tmp_path / "out/crossval-work/trials").iterdir()).write_text("{")
+    next((tmp_path / "out/crossval-work/cases").iterdir()).write_text("{")
     assert run(Variant("window", name="x")).summaries == resumed.summaries
     assert len(spy.calls) == 7
     assert run(Variant("window", options={"level": 80}, name="x")).mean_dice != resumed.mean_dice
@@ -142,6 +142,21 @@ def test_a_subset_is_tested_against_all_atlases_and_written_out(dataset, spy, tm
     assert (tmp_path / "crossval.csv").read_text().count("'=a,") == 2 * 5
     assert "<b>" in ElementTree.parse(tmp_path / "crossval.svg").getroot().itertext()
     assert "<b>" not in (tmp_path / "crossval.html").read_text("utf-8")
+
+
+def test_the_files_do_not_say_where_the_inputs_lie(dataset, spy, tmp_path):
+    folders = [tmp_path / "raters" / rater / "points" for rater in "ab"]
+    for folder in folders:
+        write_landmarks(folder / "phantom02.fcsv", {"corner": np.zeros(3)})
+    variants = [Variant("window", options={"atlas_landmarks": folder}) for folder in folders]
+    crossval(dataset, variants, only=NAMES[2:3], output=tmp_path / "out")
+    settings = json.loads((tmp_path / "out/crossval.json").read_text())["settings"]
+    assert [Path(method["options"]["atlas_landmarks"]) for method in settings.values()] == [
+        Path("a/points"),
+        Path("b/points"),
+    ]
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        assert tmp_path.name.encode() not in path.read_bytes(), path
 
 
 def test_a_held_out_scan_brings_its_own_landmarks(dataset, spy, tmp_path):

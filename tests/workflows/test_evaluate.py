@@ -1,12 +1,16 @@
 import csv
 import json
+import shutil
+from dataclasses import astuple
+from pathlib import Path
 
 import nibabel
 import numpy as np
 import pytest
 from formats.samples import save_series
 
-from atlasweave.formats.dicom.writing import write_rtstruct
+import atlasweave
+from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.formats.structures import write_itksnap_labels
@@ -159,3 +163,96 @@ def test_voxels_that_the_truth_ignores_count_on_neither_side(tmp_path):
 def test_a_file_without_a_namesake_in_a_folder_of_label_maps_is_refused(folders, tmp_path):
     with pytest.raises(InputError, match=r"labelsTs: has no label map named c,.*two files"):
         evaluate(save(tmp_path / "c.nii", bars((1, 2, 6))), folders[1])
+
+
+def test_two_crops_keep_what_lies_outside_each_other():
+    predicted = nibabel.Nifti1Image(bars((1, 2, 8)), AFFINE).slicer[1:9]
+    truth = nibabel.Nifti1Image(bars((1, 6, 16)), AFFINE).slicer[5:17]
+    assert evaluate(predicted, truth).mean_dice == evaluate(truth, predicted).mean_dice == 0.25
+
+
+def test_the_files_do_not_say_where_the_inputs_lie(folders, tmp_path):
+    save(folders[0] / "a.nii", bars((1, 2, 6)))
+    for name in "ac":
+        save(tmp_path / f"scans/{name}.nii", bars((50, 2, 6)))
+    evaluate(*folders, images=tmp_path / "scans", output=tmp_path / "out")
+    assert (
+        "scans has no scan for b."
+        in json.loads((tmp_path / "out/scores.json").read_text())["notes"]
+    )
+    for path in filter(Path.is_file, (tmp_path / "out").rglob("*")):
+        assert tmp_path.name.encode() not in path.read_bytes(), path
+
+
+def test_corrected_results_and_atlases_are_named_and_not_scored(
+    quick_library, phantom_dataset, phantom_scans, tmp_path
+):
+    results, truth = tmp_path / "results", tmp_path / "truth"
+    for folder in "labelsTr", "labelsTs":
+        shutil.copytree(phantom_dataset / folder, truth, dirs_exist_ok=True)
+    scans = [*phantom_scans[:2], phantom_dataset / "imagesTr/phantom00.nii.gz"]
+    atlasweave.segment(quick_library, scans, results)
+    fair = evaluate(results / "phantom05.nii.gz", truth).mean_dice
+    shutil.copy(truth / "phantom04.nii.gz", results)
+
+    for _ in "before segment has seen the correction", "after":
+        evaluation = evaluate(results, truth, output=tmp_path / "out")
+        assert evaluation.mean_dice == fair < 1
+        assert evaluation.left_out == ("phantom00", "phantom04")
+        atlasweave.segment(quick_library, scans, results)
+    page = (tmp_path / "out/scores.html").read_text("utf-8")
+    assert "corrected their labels: phantom04." in page and "labelled them: phantom00." in page
+    assert "phantom04" not in (tmp_path / "out/scores.csv").read_text("utf-8")
+
+    with pytest.raises(InputError, match=r"Nothing is left to score.*corrected.*phantom04"):
+        evaluate(results / "phantom04.nii.gz", truth)
+    assert evaluate(shutil.copy(results / "phantom04.nii.gz", tmp_path), truth).mean_dice == 1
+
+
+_WRITERS = {"rtstruct": write_rtstruct, "seg": write_dicom_seg, "nifti": write_labels}
+
+
+def save_dicom_cohort(folder, predicted_kind, true_kind, names=("{}", "{}")):
+    """Two CT series. Each side has slices that the other lacks; Dice is 0.4 in a, and 0.8 in b."""
+    for number, (case, predicted_slices) in enumerate({"a": (0, 2), "b": (1, 3)}.items(), 1):
+        save_series(folder / "ct" / case, bars((100, 2, 6)).astype(np.int16), AFFINE, number=number)
+        like = read_scan(folder / "ct" / case)
+        sides = ("predicted", predicted_kind, predicted_slices), ("truth", true_kind, (1, 4))
+        for (side, kind, slices), name in zip(sides, names, strict=True):
+            voxels = np.zeros_like(bars())
+            voxels[2:6, 1:5, slice(*slices)] = 1
+            path = folder / side / (name.format(case) + (".nii" if kind == "nifti" else ".dcm"))
+            labels = read_labels((voxels, AFFINE), on=like).labels
+            _WRITERS[kind](path, labels, like, [Structure(1, "liver")])
+    return folder / "predicted", folder / "truth"
+
+
+@pytest.mark.parametrize(
+    ("predicted_kind", "true_kind"),
+    [
+        ("rtstruct", "rtstruct"),
+        ("seg", "seg"),
+        ("seg", "rtstruct"),
+        ("rtstruct", "seg"),
+        ("rtstruct", "nifti"),
+        ("seg", "nifti"),
+        ("nifti", "seg"),
+    ],
+)
+def test_folders_of_dicom_labels_are_paired(predicted_kind, true_kind, tmp_path):
+    sides = save_dicom_cohort(tmp_path, predicted_kind, true_kind)
+    with_scans = evaluate(*sides, images=tmp_path / "ct")
+    assert [(scan.name, scan.mean_dice) for scan in with_scans.scans] == [("a", 0.4), ("b", 0.8)]
+    if predicted_kind == true_kind == "rtstruct":
+        with pytest.raises(InputError, match=r"is an RTSTRUCT, as is its truth.*--images"):
+            evaluate(*sides)
+    else:
+        for scan, expected in zip(evaluate(*sides).scans, with_scans.scans, strict=True):
+            assert astuple(scan.scores[0]) == pytest.approx(astuple(expected.scores[0]))
+
+
+@pytest.mark.parametrize("names", [("{}", "RS.7.{}7"), ("RS.1.{}", "RS.2.{}"), ("{}/RS", "{}/RS")])
+def test_exports_under_other_names_meet_by_their_folder_or_series(names, tmp_path):
+    sides = save_dicom_cohort(tmp_path, "rtstruct", "rtstruct", names)
+    evaluation = evaluate(*sides, images=tmp_path / "ct")
+    assert [scan.mean_dice for scan in evaluation.scans] == [0.4, 0.8] and not evaluation.notes

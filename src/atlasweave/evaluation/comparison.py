@@ -48,10 +48,10 @@ class Comparison:
             for name, score in ours[structure].items():
                 if name in theirs[structure]:
                     gains[subject_of[name]].append(score.dice - theirs[structure][name].dice)
-            for subject, own in gains.items():
-                overall[subject].append(fmean(own))
-            samples.append((structure.name, [fmean(own) for own in gains.values()]))
-        samples.append(("All structures", [fmean(own) for own in overall.values()]))
+            for subject, differences in gains.items():
+                overall[subject].append(fmean(differences))
+            samples.append((structure.name, list(map(fmean, gains.values()))))
+        samples.append(("All structures", list(map(fmean, overall.values()))))
         raw = [_signed_rank_p(sample) for _, sample in samples]
         return [
             PairedTest(method, baseline, name, len(sample), fmean(sample), p, p_holm)

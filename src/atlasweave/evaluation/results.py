@@ -86,6 +86,8 @@ class Evaluation:
     structures: tuple[Structure, ...]
     scans: tuple[ScanScores, ...]
     notes: tuple[str, ...] = ()
+    left_out: tuple[str, ...] = ()
+    """Results that would flatter the model: those that a person corrected, and atlases."""
 
     @cached_property
     def by_structure(self) -> dict[Structure, dict[str, Score]]:
@@ -98,7 +100,10 @@ class Evaluation:
 
     @cached_property
     def summaries(self) -> tuple[Summary, ...]:
-        return tuple(Summary.of(each, [*own.values()]) for each, own in self.by_structure.items())
+        return tuple(
+            Summary.of(structure, [*scores.values()])
+            for structure, scores in self.by_structure.items()
+        )
 
     @property
     def mean_dice(self) -> float:

@@ -33,13 +33,13 @@ def score_labels(predicted: LabelMap, truth: LabelMap) -> tuple[Score, ...]:
     if second.flags.f_contiguous:  # as files are read; walking memory in order is far quicker
         first, second = first.T, second.T
         grid = Grid(second.shape, grid.affine[:, [2, 1, 0, 3]])
-    sides = [(voxels, _boxes(voxels)) for voxels in (first, second)]
+    sides = _boxes(first), _boxes(second)
 
     def score(label: int) -> Score:
-        box = hull(own[label] for _, own in sides if label in own)
+        box = hull(boxes[label] for boxes in sides if label in boxes)
         return _score(label, first[box] == label, second[box] == label, grid)
 
-    return tuple(thread_map(score, sorted({label for _, own in sides for label in own})))
+    return tuple(thread_map(score, sorted({*sides[0], *sides[1]})))
 
 
 def _boxes(voxels: np.ndarray) -> dict[int, Box]:

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,7 +20,7 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import on_cluster, spread
 from atlasweave.workflows.build import checked_dataset, store_cases
 from atlasweave.workflows.cohort import scans_at_once
-from atlasweave.workflows.crossval_case import Fold, Trial
+from atlasweave.workflows.crossval_case import CaseScores, CrossvalCase, Fold
 
 WORK_FOLDER = "crossval-work"
 _FOLDS_WHEN_LEARNING = 5
@@ -57,7 +57,7 @@ def crossval(
 
     All methods share the folds: 5 by default if one of them is `auto`, and otherwise one per
     subject, as with `folds=0`. `only` names the scans to test; the rest still serve as atlases.
-    With an `output` folder, per-atlas work and finished trials are kept for the next run.
+    With an `output` folder, per-atlas work and finished cases are kept for the next run.
     """
     methods = _methods(variants)
     if folds is None:
@@ -65,8 +65,8 @@ def crossval(
         folds = _FOLDS_WHEN_LEARNING if learns else LEAVE_ONE_OUT
     if folds < 2 and folds != LEAVE_ONE_OUT:
         raise InputError(f"Use 2 folds or more, or 0 for leave-one-out, not {folds}.")
-    cases, notes = checked_dataset(dataset, options)
-    subjects = {case.name: case.subject for case in cases.cases}
+    checked, notes = checked_dataset(dataset, options)
+    subjects = {case.name: case.subject for case in checked.cases}
     if unknown := sorted(set(only) - set(subjects)):
         raise InputError(f"{dataset}: it has no {listed(unknown)}. It has {listed([*subjects])}.")
 
@@ -76,7 +76,7 @@ def crossval(
         else nullcontext()
     )
     with results as draft, _workplace(output) as work:
-        atlases, structures = store_cases(cases, work, options)
+        atlases, structures = store_cases(checked, work, options)
         people = same_person(atlases, subjects)
         held_out = split(people, folds, seed=seed)
         fold_of: dict[str, Fold] = {}
@@ -86,15 +86,17 @@ def crossval(
             )
             fold_of |= dict.fromkeys(names, fold)
         tested = [atlas for atlas in atlases if atlas.name in (only or subjects)]
-        trials = {
-            title: [Trial(method, fold_of[atlas.name], atlas, work / "trials") for atlas in tested]
+        cases = {
+            title: [
+                CrossvalCase(method, fold_of[atlas.name], atlas, work / "cases") for atlas in tested
+            ]
             for title, method in methods.items()
         }
-        outcomes = _finish([trial for own in trials.values() for trial in own])
+        outcomes = _finish([case for method_cases in cases.values() for case in method_cases])
 
         evaluations = {}
-        for title, own in trials.items():
-            scans = [outcomes[trial.file][0] for trial in own]
+        for title, method_cases in cases.items():
+            scans = [outcomes[case.file].scan for case in method_cases]
             evaluations[title] = Evaluation(structures, tuple(map(_where_labelled, scans)))
             if unscored := sum(not score.true_ml for scan in scans for score in scan.scores):
                 notes += (
@@ -102,10 +104,11 @@ def crossval(
                 )
         comparison = Comparison(evaluations, held_out, people, notes)
         if draft:
-            first = next(iter(trials.values()))
-            jpegs = {trial.held_out.name: outcomes[trial.file][1] for trial in first}
-            settings = {title: asdict(method) for title, method in methods.items()}
-            write_comparison(draft, comparison, jpegs, {"seed": seed, "settings": settings})
+            first = [outcomes[case.file] for case in next(iter(cases.values()))]
+            jpegs = {outcome.scan.name: outcome.jpeg for outcome in first}
+            files = [path for case in checked.cases for path in (case.image, case.labels)]
+            inputs = [dataset, *(file.parent for file in files)]
+            write_comparison(draft, comparison, jpegs, settings=methods, seed=seed, inputs=inputs)
     return comparison
 
 
@@ -133,20 +136,20 @@ def _workplace(output: Path | None) -> Iterator[Path]:
             yield Path(folder)
 
 
-def _finish(trials: Sequence[Trial]) -> dict[Path, tuple[ScanScores, bytes]]:
-    """Run what no earlier run has. Each fold learns once, and only if a trial still needs it."""
-    distinct = {trial.file: trial for trial in trials}
-    outcomes = {file: own for file, trial in distinct.items() if (own := trial.stored())}
-    batches: dict[Fold | None, list[Trial]] = defaultdict(list)
-    for file, trial in distinct.items():
+def _finish(cases: Sequence[CrossvalCase]) -> dict[Path, CaseScores]:
+    """Run what no earlier run has. Each fold learns once, and only if a case still needs it."""
+    distinct = {case.file: case for case in cases}
+    outcomes = {file: stored for file, case in distinct.items() if (stored := case.stored())}
+    batches: dict[Fold | None, list[CrossvalCase]] = defaultdict(list)
+    for file, case in distinct.items():
         if file not in outcomes:
-            batches[trial.fold if trial.method.learns else None].append(trial)
+            batches[case.fold if case.method.learns else None].append(case)
     for number, (fold, batch) in enumerate(batches.items(), 1):
-        run = partial(Trial.run, library=fold.library(learned=True) if fold else None)
+        run = partial(CrossvalCase.run, library=fold.library(learned=True) if fold else None)
         title = "Testing" + f", part {number} of {len(batches)}" * (len(batches) > 1)
-        at_once = scans_at_once([trial.held_out for trial in batch])
+        at_once = scans_at_once([case.held_out for case in batch])
         finished = spread(title, run, batch, at_once=at_once)
-        outcomes.update(zip([trial.file for trial in batch], finished, strict=True))
+        outcomes.update(zip([case.file for case in batch], finished, strict=True))
     return outcomes
 
 

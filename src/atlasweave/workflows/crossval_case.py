@@ -1,21 +1,19 @@
 """One method on one held-out atlas. The outcome is kept on disk, so that a run can resume."""
 
-import json
 import time
-from base64 import b64decode, b64encode
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from atlasweave.evaluation.results import ScanScores
-from atlasweave.evaluation.scores import Score, score_labels
+from atlasweave.evaluation.scores import score_labels
 from atlasweave.formats.structures import colour_of
 from atlasweave.image.grid import Grid
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.library.arrays import UNREADABLE
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.methods.labelling import canonical_labels
@@ -46,8 +44,16 @@ class Fold:
         return digest(atlases, self.structures, self.seed)
 
 
+@dataclass(frozen=True)
+class CaseScores:
+    scan: ScanScores
+    jpeg: bytes
+
+
 @dataclass(frozen=True, eq=False)
-class Trial:
+class CrossvalCase:
+    """A held-out atlas, to be labelled by a method from the atlases of its fold."""
+
     method: Method
     fold: Fold
     held_out: Atlas
@@ -60,17 +66,14 @@ class Trial:
         name = digest(self.method.fingerprint, self.fold.fingerprint, scan)
         return self.folder / f"{name}.json"
 
-    def stored(self) -> tuple[ScanScores, bytes] | None:
-        """The scores and the picture, if the trial has finished."""
+    def stored(self) -> CaseScores | None:
+        """The scores and the picture, if the case has finished."""
         try:
-            facts = json.loads(self.file.read_text(encoding="utf-8"))
-            scores = tuple(Score(**own) for own in facts["scores"])
-            scan = ScanScores(self.held_out.name, scores, tuple(facts["doubts"]), facts["seconds"])
-            return scan, b64decode(facts["jpeg"])
-        except UNREADABLE:
+            return msgspec.json.decode(self.file.read_bytes(), type=CaseScores)
+        except OSError, ValueError:
             return None
 
-    def run(self, library: Library | None = None) -> tuple[ScanScores, bytes]:
+    def run(self, library: Library | None = None) -> CaseScores:
         """A method that learns needs the fold's learned `library`."""
         atlas, structures = self.held_out, self.fold.structures
         library = library or self.fold.library(learned=False)
@@ -84,11 +87,10 @@ class Trial:
         truth = atlas.labels()
         scores = [replace(s, id=structures[s.id - 1].id) for s in score_labels(labels, truth)]
         scan = ScanScores(atlas.name, tuple(scores), estimate.doubts, round(seconds, 3))
-        jpeg = _picture(target, labels, truth, structures)
-        facts = asdict(scan) | {"jpeg": b64encode(jpeg).decode()}
+        outcome = CaseScores(scan, _picture(target, labels, truth, structures))
         with published(self.file, durable=False) as draft:
-            draft.write_text(json.dumps(facts), encoding="utf-8")
-        return scan, jpeg
+            draft.write_bytes(msgspec.json.encode(outcome))
+        return outcome
 
 
 def _picture(
@@ -98,7 +100,10 @@ def _picture(
     world = Grid(
         orientation.grid.shape, np.linalg.inv(orientation.from_world) @ orientation.grid.affine
     )
-    by_index = [Structure(n, own.name, colour_of(own)) for n, own in enumerate(structures, 1)]
+    by_index = [
+        Structure(index, structure.name, colour_of(structure))
+        for index, structure in enumerate(structures, 1)
+    ]
     return overlay_jpeg(
         Scan(target.scan.voxels, world),
         LabelMap(labels.voxels, world),

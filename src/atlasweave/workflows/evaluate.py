@@ -2,25 +2,29 @@
 
 from contextlib import nullcontext
 from functools import partial
-from math import isclose
 from pathlib import Path
 
 import numpy as np
 
-from atlasweave.evaluation.pairing import Pair, find_pairs, find_structures
+from atlasweave.evaluation.grids import read_pair
+from atlasweave.evaluation.names import find_structures
+from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
-from atlasweave.formats.files import entries, is_dicom
-from atlasweave.formats.labels import LoadedLabels, read_labels
-from atlasweave.formats.placement import place_labels
-from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
+from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
 from atlasweave.formats.structures import ignore_id, structures_for
-from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing
+from atlasweave.results.provenance import provenance_of
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
+
+_UNFAIR = {
+    "corrected": "a person corrected their labels",
+    "atlas": "their scans are atlases of the library that labelled them",
+}
 
 
 def evaluate(
@@ -37,8 +41,12 @@ def evaluate(
 
     `images` are the scans to draw the report's pictures on. `names` is a `dataset.json` or an
     ITK-SNAP label file. The folder `output` gets `scores.csv`, `scores.json` and `scores.html`.
+    Results of `segment` that a person corrected, or whose scans are atlases, are left out.
     """
-    pairs, notes = find_pairs(predicted, truth, images, options)
+    found, notes = find_pairs(predicted, truth, images, options)
+    pairs, reasons = _fair_pairs(found)
+    notes += reasons
+    left_out = tuple(sorted(pair.name for pair in {*found} - {*pairs}))
     known = find_structures(pairs, names)
     with publishing(output, EVALUATION, overwrite=overwrite) if output else nullcontext() as draft:
         scored = tracked_map("Scoring", partial(_scored, known, options, bool(draft)), pairs)
@@ -49,11 +57,30 @@ def evaluate(
                 f"{pairs[0].name}: both label maps are empty, so there is nothing to score. "
                 "Check that they are the right files."
             )
-        notes += [f"{scan.name}: {note}." for scan, own, _ in scored for note in own]
-        evaluation = Evaluation(structures_for(ids, known), scans, tuple(notes))
+        notes += [f"{scan.name}: {note}." for scan, remarks, _ in scored for note in remarks]
+        evaluation = Evaluation(structures_for(ids, known), scans, tuple(notes), left_out)
         if draft:
-            write_evaluation(draft, evaluation, {scan.name: jpeg for scan, _, jpeg in scored})
+            jpegs = {scan.name: jpeg for scan, _, jpeg in scored}
+            inputs = [path for side in (predicted, truth, images) if (path := path_of(side))]
+            write_evaluation(draft, evaluation, jpegs, inputs=inputs)
     return evaluation
+
+
+def _fair_pairs(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
+    """The pairs whose prediction shows what the model can do, and notes that name the others."""
+    provenances = {pair: provenance_of(path) for pair in pairs if (path := path_of(pair.predicted))}
+    notes = []
+    for provenance, reason in _UNFAIR.items():
+        if names := [pair.name for pair in pairs if provenances.get(pair) == provenance]:
+            notes.append(f"Not scored, because {reason}: {', '.join(names)}.")
+    fair = [pair for pair in pairs if provenances.get(pair) not in _UNFAIR]
+    if not fair:
+        raise InputError(
+            f"Nothing is left to score. {' '.join(notes)}\n"
+            "Use `crossval` to test on atlases. To score such a file anyway, copy it out of the "
+            "result folder."
+        )
+    return fair, notes
 
 
 def _scored(
@@ -61,41 +88,15 @@ def _scored(
 ) -> tuple[ScanScores, tuple[str, ...], bytes]:
     """One pair's scores, notes and picture."""
     image = None if pair.image is None else read_scan(pair.image, options)
-    guess = read_labels(pair.predicted, options, on=image, known=known)
-    frame = image
-    if not image and _is_dicom(pair.truth):  # contours have no grid of their own
-        frame = LoadedScan(Scan(guess.labels.voxels, guess.labels.grid), name=guess.name)
-    answer = read_labels(pair.truth, options, on=frame, known=known)
-    predicted, truth, notes = _on_one_grid(guess, answer, options)
+    predicted, truth, notes = read_pair(pair, image, options, known)
     if unlabelled := ignore_id(known):
         counts = truth.voxels != unlabelled
         predicted, truth = (
-            LabelMap(np.where(counts, own.voxels, 0), own.grid) for own in (predicted, truth)
+            LabelMap(np.where(counts, side.voxels, 0), side.grid) for side in (predicted, truth)
         )
     scan = image.scan if image else None
     return (
         ScanScores(pair.name, score_labels(predicted, truth)),
-        tuple(dict.fromkeys(guess.notes + answer.notes + notes)),
+        notes,
         overlay_jpeg(scan, predicted, known, truth=truth) if drawn else b"",
     )
-
-
-def _is_dicom(source: Source) -> bool:
-    if not isinstance(source, Path):
-        return False
-    return any(map(is_dicom, entries(source) if source.is_dir() else [source]))
-
-
-def _on_one_grid(
-    predicted: LoadedLabels, truth: LoadedLabels, options: ReadOptions
-) -> tuple[LabelMap, LabelMap, tuple[str, ...]]:
-    """Both on the truth's grid, unless that is a crop, which would hide false positives."""
-    first, second = predicted.labels, truth.labels
-    is_crop = second.voxels.size < first.voxels.size and isclose(
-        first.grid.voxel_ml, second.grid.voxel_ml, rel_tol=0.01
-    )
-    moved, kept = (truth, predicted) if is_crop else (predicted, truth)
-    placed, notes = place_labels(
-        moved.labels, kept.labels.grid, same_grid=options.same_grid, names=(moved.name, kept.name)
-    )
-    return (first, placed, notes) if is_crop else (placed, second, notes)

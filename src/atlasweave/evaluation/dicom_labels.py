@@ -1,0 +1,61 @@
+"""What the headers of RTSTRUCT and SEG files say about where they were drawn."""
+
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+from pydicom import Dataset
+
+from atlasweave.formats.dicom.files import KIND, frames_of, image_files, read_header
+from atlasweave.formats.files import entries, is_dicom, reading
+from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.image.grid import transform_points
+
+
+def label_kinds(source: Path) -> set[str]:
+    """Which of "RTSTRUCT" and "SEG" a file or folder holds."""
+    return {header.Modality for _, header in _label_headers(source)}
+
+
+def referenced_series(source: Path) -> frozenset[str]:
+    """The UIDs of the series that the labels in a file or folder were drawn on."""
+    references: list[Dataset] = []
+    for path, header in _label_headers(source):
+        with reading(path, KIND):
+            references += header.get("ReferencedSeriesSequence") or ()
+            for frame in header.get("ReferencedFrameOfReferenceSequence") or ():
+                for study in frame.get("RTReferencedStudySequence") or ():
+                    references += study.get("RTReferencedSeriesSequence") or ()
+    return frozenset(uid for series in references if (uid := series.get("SeriesInstanceUID")))
+
+
+def series_uid(scan: Path) -> str | None:
+    """That of the first image in a file or folder, if it has one."""
+    return next((header.get("SeriesInstanceUID") for _, header in image_files(_files(scan))), None)
+
+
+def drawn_points_mm(source: Path) -> np.ndarray:
+    """Each SEG frame's corner pixels, and a point of each contour, in RAS. Shape (points, 3)."""
+    points: list[np.ndarray] = []
+    for path, header in _label_headers(source):
+        with reading(path, KIND):
+            for frame in frames_of(path, header) if header.Modality == "SEG" else ():
+                corners = list(product((0, header.Columns - 1), (0, header.Rows - 1), (0,)))
+                points += [*transform_points(frame.affine, corners)]
+            for roi in header.get("ROIContourSequence") or ():
+                for contour in roi.get("ContourSequence") or ():
+                    if "CLOSED" in contour.ContourGeometricType:
+                        first = contour.get_item("ContourData").value.split(b"\\", 3)[:3]
+                        points.append(transform_points(LPS_TO_RAS, np.array(first, float)))
+    return np.reshape(points, (-1, 3))
+
+
+def _label_headers(source: Path) -> Iterator[tuple[Path, Dataset]]:
+    for path in filter(is_dicom, _files(source)):
+        if (header := read_header(path)).get("Modality") in ("RTSTRUCT", "SEG"):
+            yield path, header
+
+
+def _files(source: Path) -> list[Path]:
+    return entries(source) if source.is_dir() else [source]
