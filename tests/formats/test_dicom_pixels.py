@@ -59,6 +59,21 @@ def test_each_frame_keeps_its_own_rescaling(tmp_path, compression):
         assert_same(read_scan(path, ReadOptions(channel=channel)).scan, LARGER * slope)
 
 
+@pytest.mark.parametrize("compression", COMPRESSIONS)
+def test_bits_beyond_the_stored_ones_are_dropped(tmp_path, compression):
+    paths = save_series(tmp_path / "ct", LARGER + 2**14)
+    compress(paths, compression, tmp_path / "scratch.dcm")
+    edit(paths, lambda file: file.update({"BitsStored": 12, "HighBit": 11}))
+    assert_same(read_scan(tmp_path / "ct").scan, LARGER)
+
+
+def test_a_missing_temporary_folder_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    compress(save_series(tmp_path / "ct", LARGER), "JPEG-LS", None)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
+    with pytest.raises(InputError, match=r"IM\d+: is compressed.*TMPDIR"):
+        read_scan(tmp_path / "ct")
+
+
 def test_old_files_without_a_preamble(tmp_path):
     def strip(file):
         file.preamble, file.file_meta = None, pydicom.dataset.FileMetaDataset()

@@ -59,6 +59,7 @@ SOURCES = {
 
 
 @WRITERS
+@pytest.mark.filterwarnings("ignore:Invalid value for VR DA")
 @pytest.mark.parametrize("source", SOURCES)
 def test_dciodvfy_finds_no_error(tmp_path, writer, source):
     like = SOURCES[source](tmp_path)
@@ -83,17 +84,17 @@ def rings():
 AXIAL = FLIP @ AFFINE
 
 
-@pytest.mark.parametrize("affine", [AXIAL, AFFINE])
+@pytest.mark.parametrize("affine", [AXIAL, AXIAL[:, [1, 2, 0, 3]], oblique(2)])
 def test_plastimatch_reads_an_rtstruct_exactly(tmp_path, affine):
-    ids = rings()
-    like, _ = series(tmp_path, ids, affine)
+    like, _ = series(tmp_path, rings(), affine)
+    ids = like.scan.voxels.astype(int)
     path = written(write_rtstruct, tmp_path, like, ids)
     options = "--referenced-ct", tmp_path / "ct", "--output-prefix", tmp_path / "masks"
     run("plastimatch", "convert", "--input", path, *options).check_returncode()
     masks = [sitk.ReadImage(file) for file in sorted((tmp_path / "masks").iterdir())]
     found = {sitk.GetArrayFromImage(mask).T.astype(bool).tobytes() for mask in masks}
     assert found >= {(ids == 17).tobytes(), (ids == 2035).tobytes()}
-    np.testing.assert_allclose(itk_affine(masks[0]), affine, atol=1e-3)
+    np.testing.assert_allclose(itk_affine(masks[0]), like.scan.grid.affine, atol=1e-3)
 
 
 @pytest.mark.parametrize("affine", [AXIAL, oblique(2)])

@@ -87,12 +87,13 @@ def _slices(header: Dataset, on: LoadedScan | None, grid: Grid, axis: int) -> Sl
     for space in header.get("ReferencedFrameOfReferenceSequence") or ():
         for study in space.get("RTReferencedStudySequence") or ():
             references += study.get("RTReferencedSeriesSequence") or ()
+    sources, drawn_on = np.arange(grid.shape[axis]), False
     if on and isinstance(on.header, Series) and axis == 2:
-        uids = [series.get("SeriesInstanceUID") for series in references]
-        return Slices(grid, axis, on.header.corners[:, 2], on.header.uid in uids)
-    # A converted scan has lost its UID, but not its number of slices.
+        sources = on.header.corners[:, 2]
+        drawn_on = on.header.uid in [series.get("SeriesInstanceUID") for series in references]
+    # A converted or anonymised scan has lost its UID, but not its number of slices.
     counts = [len(series.get("ContourImageSequence") or ()) for series in references]
-    return Slices(grid, axis, np.arange(grid.shape[axis]), grid.shape[axis] in counts)
+    return Slices(grid, axis, sources, drawn_on or len(sources) in counts)
 
 
 def _rois(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[_Drawing]:
@@ -148,11 +149,16 @@ def _contour_points(contour: Dataset) -> np.ndarray:
 def _seg_segments(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[_Drawing]:
     kind = header.SegmentationType
     half = (header.get("MaximumFractionalValue") or 1) / 2 if kind == "FRACTIONAL" else 0.5
-    opened = cache(lambda: (PixelFile(path), list(frames_of(path, header))))
+
+    @cache
+    def opened() -> tuple[PixelFile, list[Frame], list[int | None]]:
+        frames = list(frames_of(path, header))
+        group = "SegmentIdentificationSequence", "ReferencedSegmentNumber"
+        return PixelFile(path), frames, [frame_value(header, f.index, *group) for f in frames]
 
     def read(number: int, name: str) -> _Mask:
         with reading(path, "a DICOM SEG"):
-            pixels, frames = opened()
+            pixels, frames, numbers = opened()
             grid = on.scan.grid if on else _seg_grid(path, header, frames)
             corners = [[0, 0, 0], [header.Columns, 0, 0], [0, header.Rows, 0]]
             flat = [grid.to_index(transform_points(frames[0].affine, corners))]
@@ -162,8 +168,6 @@ def _seg_segments(path: Path, header: Dataset, on: LoadedScan | None) -> Iterato
             spacing, thickness = _measures_mm(header) / slices.step_mm
             if slices.drawn_on and len(merged_depths(depths)) == 1:
                 thickness = 0  # the scan's own, whose slices may overlap
-            group = "SegmentIdentificationSequence", "ReferencedSegmentNumber"
-            numbers = (frame_value(header, frame.index, *group) for frame in frames)
             held = [index for index, found in enumerate(numbers) if found in (number, None)]
 
             def mask_of(index: int) -> np.ndarray:

@@ -105,9 +105,13 @@ def _gdcm_decoded(stream: bytes, header: Dataset) -> np.ndarray:
     bare.BitsStored = max(header.BitsStored, 8)
     bare.HighBit = bare.BitsStored - 1
     bare.PixelData = encapsulate([stream])
-    with TemporaryDirectory() as folder:
-        bare.save_as(path := Path(folder, "frame.dcm"), enforce_file_format=True)
-        image = sitk.ReadImage(path, imageIO="GDCMImageIO")
+    try:
+        with TemporaryDirectory() as folder:
+            bare.save_as(path := Path(folder, "frame.dcm"), enforce_file_format=True)
+            image = sitk.ReadImage(path, imageIO="GDCMImageIO")
+    except OSError:
+        problem = "is compressed, and there is no temporary folder with room to decode it"
+        raise Refusal(header.filename, problem, "Set TMPDIR to a writable folder") from None
     return sitk.GetArrayFromImage(image).reshape(header.Rows, header.Columns)
 
 
