@@ -46,7 +46,7 @@ def test_probabilities_are_the_same_in_memory_and_on_disk(quick_library, phantom
         atlasweave.segment(quick_library, phantom_scans[0])[0].probability(8)
 
 
-def test_a_start_and_landmarks_reach_the_method_upright(
+def test_a_start_and_landmarks_reach_the_method_in_canonical_orientation(
     quick_library, phantom_dataset, phantom_scans, tmp_path, monkeypatch
 ):
     targets, label = [], auto.METHODS["auto"]

@@ -1,4 +1,3 @@
-import csv
 import json
 import shutil
 
@@ -7,36 +6,12 @@ import numpy as np
 import pytest
 import SimpleITK as sitk
 from formats.samples import save_series
+from workflows.result_folders import edit, table
 
 import atlasweave
 from atlasweave import InputError, SomeScansFailed
 from atlasweave.methods import auto
 from atlasweave.results.folder import publishing
-
-
-@pytest.fixture
-def out(tmp_path):
-    return tmp_path / "out"
-
-
-@pytest.fixture
-def run(quick_library, own_scans, out):
-    """Segment the folder of scans, and return each one's status."""
-
-    def run(scans=own_scans, **options):
-        return [own.status for own in atlasweave.segment(quick_library, scans, out, **options)]
-
-    return run
-
-
-def table(out):
-    with (out / "volumes.csv").open(encoding="utf-8", newline="") as file:
-        return list(csv.DictReader(file))
-
-
-def edit(path, change):
-    image = nibabel.load(path)
-    nibabel.Nifti1Image(change(np.asarray(image.dataobj)), image.affine).to_filename(path)
 
 
 def test_the_table_holds_what_the_files_hold(run, own_scans, out):
@@ -76,7 +51,7 @@ def test_each_run_leaves_a_record(run, quick_library, out):
     run(), run()
     first, second = (json.loads(path.read_text()) for path in sorted((out / "runs").iterdir()))
     assert first["version"] == atlasweave.__version__ and first["method"] == "auto"
-    assert first["library"]["path"] == str(quick_library)
+    assert first["library"]["path"] == quick_library.name
     assert first["scans"][0]["atlases_used"] == ["phantom00"] and first["scans"][0]["seconds"] > 0
     assert second["scans"][0] == {"name": "phantom04", "status": "up to date"}
 
@@ -216,11 +191,14 @@ def test_two_scans_of_one_name_never_share_a_result(run, own_scans, out, tmp_pat
 
 def test_bad_scans_do_not_stop_the_rest(run, own_scans, out, monkeypatch):
     (own_scans / "empty.nii.gz").touch()
-    edit(own_scans / "phantom05.nii.gz", lambda voxels: voxels + 5000)
+    edit(
+        own_scans / "phantom05.nii.gz",
+        lambda voxels: np.where(voxels == voxels.max(), 3000, voxels),
+    )
     label = auto.METHODS["auto"]
 
     def fragile(library, target, options):
-        if target.scan.voxels.min() > 0:
+        if target.scan.voxels.max() == 3000:
             raise IndexError("a fault of ours")
         return label(library, target, options)
 

@@ -1,7 +1,7 @@
 """From whatever was given as scans to a list of named requests."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -31,8 +31,8 @@ def requests_for(
     name, count = Counter(folded(checked_name(name)) for name, _ in named).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} scans are named '{name}'. Give each its own name.")
-    rough_for = _helper(rough, "rough segmentation", len(named))
-    landmarks_for = _helper(landmarks, "landmark file", len(named))
+    rough_for = _source_by_scan(rough, "rough segmentation", len(named))
+    landmarks_for = _source_by_scan(landmarks, "landmark file", len(named))
     return [
         Request(name, _absolute(source), rough_for(name), landmarks_for(name))
         for name, source in named
@@ -60,11 +60,18 @@ def _named(scans: Scans, output: Path | None, options: ReadOptions) -> list[tupl
         raise Refusal(output, problem, "Name another folder with -o")
     # A path that is missing fails in its turn, like any other bad scan.
     found = find_scans([path for path in paths if path.exists()], options)
-    missing = [ScanSource(f"missing {name_of(path)}", path) for path in paths if not path.exists()]
+    taken = {folded(scan.name) for scan in found}
+    missing = [ScanSource(_missing_name(path, taken), path) for path in paths if not path.exists()]
     return [(scan.name, scan.path) for scan in (*found, *named_apart(missing))]
 
 
-def _helper(source: Source | None, kind: str, count: int) -> Callable[[str], Source | None]:
+def _missing_name(path: Path, taken: Collection[str]) -> str:
+    """The name of its earlier result, if it has one, so that the failure can be noted there."""
+    name = name_of(path)
+    return name if name.strip(". ") == name and folded(name) not in taken else f"missing {name}"
+
+
+def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[str], Source | None]:
     """Gives each scan's own file in a folder or, for a lone scan, the source itself."""
     source = _absolute(source)
     if isinstance(source, Path) and not source.exists():

@@ -1,6 +1,6 @@
 """What `segment` returns."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 lazy import nibabel
 
-from atlasweave.image.volumes import LabelMap
 from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.errors import InputError
+from atlasweave.workflows.job import Result
 lazy from atlasweave.formats.itk import itk_image
 
 
@@ -18,13 +18,21 @@ lazy from atlasweave.formats.itk import itk_image
 class Segmentation:
     """One scan's result. Voxels that were written to a folder are read on each access."""
 
-    record: ScanRecord
-    """Volumes, mean intensities, confidences, doubts and the atlases used."""
-    status: str
-    """One of `labelled`, `up to date` and `corrected`."""
-    path: Path | None
-    _labels: Callable[[], LabelMap] = field(repr=False)
-    _probability: Callable[[int], np.ndarray] | None = field(repr=False)
+    _result: Result
+
+    @property
+    def record(self) -> ScanRecord:
+        """Volumes, mean intensities, confidences, doubts and the atlases used."""
+        return self._result.record
+
+    @property
+    def status(self) -> str:
+        """One of `labelled`, `up to date` and `corrected`."""
+        return self._result.status
+
+    @property
+    def path(self) -> Path | None:
+        return self._result.path
 
     @property
     def name(self) -> str:
@@ -33,27 +41,27 @@ class Segmentation:
     @property
     def labels(self) -> np.ndarray:
         """The atlases' label ids, indexed like the scan's file, nibabel image or array."""
-        return self._labels().voxels
+        return self._result.labels().voxels
 
     @property
     def affine(self) -> np.ndarray:
         """Takes an index of `labels` to RAS mm."""
-        return self._labels().grid.affine
+        return self._result.labels().grid.affine
 
     def probability(self, label: int) -> np.ndarray:
         """The probability of a label id at each voxel of `labels`."""
-        if self._probability is None:
+        if self._result.probability is None:
             raise InputError(f"{self.name} has no probabilities. Pass probabilities=True.")
         if label not in (ids := [structure.id for structure in self.record.structures]):
             raise InputError(f"There is no label {label}. The library has {ids}.")
-        return self._probability(label)
+        return self._result.probability(label)
 
     def to_nibabel(self) -> Any:
-        labels = self._labels()
+        labels = self._result.labels()
         return nibabel.Nifti1Image(labels.voxels, labels.grid.affine)
 
     def to_simpleitk(self) -> Any:
-        labels = self._labels()
+        labels = self._result.labels()
         return itk_image(labels.voxels, labels.grid)
 
 
@@ -63,7 +71,7 @@ class Segmentations:
 
     results: tuple[Segmentation, ...]
     failures: Mapping[str, str] = field(default_factory=dict)
-    """Why each scan that has no result failed, by name."""
+    """Why each scan failed, by name. One that lacks only a further format has a result too."""
     notes: tuple[str, ...] = ()
     """Warnings about the run as a whole."""
 

@@ -2,33 +2,25 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from operator import index
 from pathlib import Path
-
-import numpy as np
 
 from atlasweave.api.common import PathLike, Progress, as_path, checked_seed, working
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
-from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import ReadOptions, Source, open_volume, read_scan
-from atlasweave.image.volumes import LabelMap
-from atlasweave.library.library import Library
+from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.library.store import reading
 from atlasweave.methods.registry import (
     DEFAULT_METHOD,
     DEFAULT_PRESET,
     PATCH_METHOD_NAMES,
-    Method,
     choose_method,
 )
+from atlasweave.results.scan_files import EXTRA_FORMATS
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
-from atlasweave.workflows.cohort import failed, over_scans, segment_cohort
-from atlasweave.workflows.delivery import EXTRA_FORMATS, Delivery, Outcome, probability_name
-from atlasweave.workflows.segment import Request, label_scan, read_inputs
-lazy from atlasweave.report.overlay import overlay_jpeg
-lazy from atlasweave.report.pages import write_segment_report
+from atlasweave.workflows.cohort import segment_cohort
+from atlasweave.workflows.job import Job
 
 _ALWAYS_WRITTEN = ("nifti", "nii.gz")
 
@@ -79,8 +71,10 @@ def segment(
     Raises
     ------
     SomeScansFailed
-        After all other scans are done, if any could not be labelled.
+        After all other scans are done, if any could not be labelled, or written in every format.
     """
+    # Records hold these, and a script may pass a NumPy integer or a series number.
+    channel, series = channel if channel is None else index(channel), series and str(series)
     read = ReadOptions(channel, series, same_grid)
     folder = None if output is None else as_path(output).absolute()
     extras = _extra_formats(formats, folder)
@@ -94,18 +88,23 @@ def segment(
             )
         if seed is not None:
             opened = replace(opened, settings=replace(opened.settings, seed=checked_seed(seed)))
+        job = Job(
+            opened,
+            as_path(library).absolute(),
+            chosen,
+            folder,
+            read,
+            extras,
+            probabilities,
+            overwrite,
+        )
         with working(threads, scheduler, progress):
-            if folder is None:
-                label = partial(_in_memory, opened, chosen, read, probabilities)
-                results = _gathered(over_scans(opened, label, requests, failed))
-            else:
-                delivery = Delivery(
-                    opened, chosen, folder, overlay_jpeg, read, extras, probabilities, overwrite
-                )
-                outcomes, notes = segment_cohort(delivery, requests, write_segment_report)
-                results = _gathered(
-                    list(map(partial(_on_disk, delivery), requests, outcomes, strict=False)), notes
-                )
+            outcomes, notes = segment_cohort(job, requests)
+    results = Segmentations(
+        tuple(Segmentation(outcome.result) for outcome in outcomes if outcome.result),
+        {outcome.name: outcome.error for outcome in outcomes if outcome.error},
+        tuple(notes),
+    )
     if results.failures:
         raise SomeScansFailed(results)
     return results
@@ -120,42 +119,3 @@ def _extra_formats(formats: str | Iterable[str], folder: Path | None) -> tuple[s
     if names and folder is None:
         raise InputError("Formats are for files. Give an output folder too.")
     return tuple(name for name in EXTRA_FORMATS if name in names)
-
-
-def _gathered(outcomes: list[Segmentation | Outcome], notes: tuple[str, ...] = ()) -> Segmentations:
-    results = tuple(own for own in outcomes if isinstance(own, Segmentation))
-    failures = {own.name: own.error for own in outcomes if isinstance(own, Outcome)}
-    return Segmentations(results, failures, notes)
-
-
-def _in_memory(
-    library: Library, method: Method, options: ReadOptions, probabilities: bool, request: Request
-) -> Segmentation | Outcome:
-    labelled = label_scan(read_inputs(request, library, options), library, method)
-    indices = {structure.id: index for index, structure in library.labelled.items()}
-    labels = labelled.labels  # the scan's voxels are held on to only for probabilities
-
-    def probability(label: int) -> np.ndarray:
-        return labelled.probability(indices[label])
-
-    kept = probability if probabilities else None
-    return Segmentation(labelled.record, "labelled", None, lambda: labels, kept)
-
-
-def _on_disk(delivery: Delivery, request: Request, outcome: Outcome) -> Segmentation | Outcome:
-    if outcome.record is None:
-        return outcome
-    folder, structures = delivery.folder, delivery.library.structures
-    path = folder / outcome.record.labels_file
-
-    def labels() -> LabelMap:
-        # A corrected file may be cropped, or be contours.
-        on = read_scan(request.source, delivery.options) if outcome.status == "corrected" else None
-        return read_labels(path, on=on, known=structures).labels
-
-    def probability(label: int) -> np.ndarray:
-        stored = open_volume(folder / probability_name(outcome.name, label))
-        return np.concatenate(list(stored.slabs(0)), axis=2, dtype=np.float32)
-
-    kept = probability if delivery.probabilities else None
-    return Segmentation(outcome.record, outcome.status, path, labels, kept)

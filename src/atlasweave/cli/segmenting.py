@@ -134,7 +134,7 @@ def _sum_up(results: Segmentations, output: Path) -> None:
     warn(results.notes)
     if len(results):
         statuses = Counter(result.status for result in results)
-        statuses["failed"] = len(results.failures)
+        statuses["failed"] = len(results.failures.keys() - {result.name for result in results})
         counts = ", ".join(f"{count} {status}" for status, count in statuses.items() if count)
         say(f"{counted(statuses.total(), 'scan')}: {counts}. See {output / 'report.html'}")
     error("\n".join(results.failures.values()))

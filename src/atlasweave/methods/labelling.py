@@ -15,7 +15,7 @@ _SLAB_VOXELS = 2**23
 
 
 def canonical_labels(estimate: Estimate, target: Target) -> LabelMap:
-    """The most probable structure index of each upright voxel; 0 where nothing was measured."""
+    """The most probable structure index of each voxel in canonical orientation; 0 if unmeasured."""
     scan = target.scan
     voxels = np.zeros(scan.grid.shape, np.uint16)
 
@@ -28,11 +28,11 @@ def canonical_labels(estimate: Estimate, target: Target) -> LabelMap:
 
 
 def canonical_probability(estimate: Estimate, target: Target, index: int) -> np.ndarray:
-    """One structure's probability at each upright voxel."""
+    """One structure's probability at each voxel, in canonical orientation."""
     scan, soft = target.scan, estimate.probabilities
     voxels = np.zeros(scan.grid.shape, np.float32)
-    own = SoftLabels(soft.grid, {index: soft.regions[index]} if index in soft.regions else {})
-    for region in own.resampled(scan.grid).regions.values():
+    alone = SoftLabels(soft.grid, {index: soft.regions[index]} if index in soft.regions else {})
+    for region in alone.resampled(scan.grid).regions.values():
         measured = np.isfinite(scan.voxels[region.box])
         np.copyto(voxels[region.box], region.values.clip(0, 1), where=measured)
     return voxels
@@ -41,12 +41,12 @@ def canonical_probability(estimate: Estimate, target: Target, index: int) -> np.
 def user_labels(
     indices: LabelMap, target: Target, grid: Grid, structures: Sequence[Structure]
 ) -> LabelMap:
-    """Upright structure indices as the user's ids on the original `grid`, in the smallest type."""
+    """Indices in canonical orientation as the user's ids on `grid`, in the smallest type."""
     ids = np.array([0, *(structure.id for structure in structures)])
     table = ids.astype(np.min_scalar_type(ids.max()))
     voxels = np.empty(indices.voxels.shape, table.dtype)
-    for plane, own in zip(voxels, indices.voxels, strict=True):
-        table.take(own, out=plane)
+    for plane, plane_indices in zip(voxels, indices.voxels, strict=True):
+        table.take(plane_indices, out=plane)
     return LabelMap(target.orientation.turn_back(voxels), grid)
 
 

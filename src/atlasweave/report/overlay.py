@@ -12,7 +12,7 @@ from atlasweave.image.grid import Box, Grid, bounding_box
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 
-# By the upright axis that a plane cuts: its left, right, top and bottom. Radiological convention.
+# By the canonical axis that a plane cuts: its left, right, top and bottom. Radiological convention.
 _MARKS = "RLAP", "RLSI", "APSI"
 _SURVEY_VOXELS = 64
 _MARGIN = 0.2
@@ -80,15 +80,15 @@ def draw_overlay(
 def with_legend(pictures: Sequence[Image.Image], structures: Sequence[Structure]) -> Image.Image:
     """Overlays one above another, with a line that names a few structures in their colours."""
     width, height = pictures[0].size
-    sheet = Image.new("RGB", (width, len(pictures) * height + 2 * _LEGEND_ROW))
+    figure = Image.new("RGB", (width, len(pictures) * height + 2 * _LEGEND_ROW))
     for row, picture in enumerate(pictures):
-        sheet.paste(picture, (0, row * height))
+        figure.paste(picture, (0, row * height))
     entries = [(each.name, colour_of(each)) for each in structures] + [("truth", (255, 255, 255))]
     font = ImageFont.load_default(0.7 * _LEGEND_ROW)
     for n, (name, colour) in enumerate(entries):
-        position = (n + 0.5) * width / len(entries), sheet.height - _LEGEND_ROW
-        ImageDraw.Draw(sheet).text(position, name, colour, font, anchor="mm")
-    return sheet
+        position = (n + 0.5) * width / len(entries), figure.height - _LEGEND_ROW
+        ImageDraw.Draw(figure).text(position, name, colour, font, anchor="mm")
+    return figure
 
 
 def _view(maps: Sequence[np.ndarray], grid: Grid) -> tuple[Box, list[int]]:
@@ -126,8 +126,8 @@ def _greys(planes: list[np.ndarray], labels: list[np.ndarray]) -> list[np.ndarra
     low, high = np.percentile(values[measured], [1, 99.5])
     if (labelled & measured).any():
         darkest, brightest = np.percentile(values[labelled & measured], [5, 95])
-        reach = max(brightest - darkest, 0.1 * (high - low))
-        low, high = max(low, darkest - 1.5 * reach), min(high, brightest + 0.7 * reach)
+        spread = max(brightest - darkest, 0.1 * (high - low))
+        low, high = max(low, darkest - 1.5 * spread), min(high, brightest + 0.7 * spread)
     scale = 255 / (high - low) if high > low else 0
     clean = (np.nan_to_num(plane, nan=low, posinf=low, neginf=low) for plane in planes)
     return [np.clip((plane - low) * scale, 0, 255).astype(np.uint8) for plane in clean]

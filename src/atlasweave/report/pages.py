@@ -12,7 +12,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.report.page import MOST_PICTURES, Card, Page, write_page
 from atlasweave.report.plots import BoxPlot, Rows, fraction_plot, volume_plot
 from atlasweave.report.triage import Triaged, triage
-from atlasweave.results.records import ScanRecord
+from atlasweave.results.records import ScanRecord, picked
 
 _MOST_SUGGESTED = 5
 
@@ -50,7 +50,7 @@ def evaluation_page(evaluation: Evaluation, jpegs: Mapping[str, bytes]) -> Page:
     names = {structure.id: structure.name for structure in evaluation.structures}
 
     def card(scan: ScanScores) -> Card:
-        rows = [(names[own.id], cell(own.dice), *size_cells(own)) for own in scan.scores]
+        rows = [(names[score.id], cell(score.dice), *size_cells(score)) for score in scan.scores]
         table = Table("", ("Structure", "Dice", *SIZE_HEADER), rows)
         return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name))
 
@@ -75,17 +75,20 @@ def comparison_page(comparison: Comparison, jpegs: Mapping[str, bytes]) -> Page:
     leader, first = next(iter(methods.items()))
     names = {structure.id: structure.name for structure in first.structures}
 
+    def dice_of(structure: Structure, scan: str) -> list[float]:
+        return [evaluation.by_structure[structure][scan].dice for evaluation in methods.values()]
+
     def card(scan: ScanScores) -> Card:
         rows = [
-            (each.name, *(cell(own.by_structure[each][scan.name].dice) for own in methods.values()))
-            for each, scores in first.by_structure.items()
+            (structure.name, *map(cell, dice_of(structure, scan.name)))
+            for structure, scores in first.by_structure.items()
             if scan.name in scores
         ]
         table = Table("Dice", ("Structure", *methods), rows)
         return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name), scan.doubts)
 
-    means = "; ".join(f"{name} {own.mean_dice:.3f}" for name, own in methods.items())
-    sides = [*((own, "predicted_ml") for own in methods.values()), (first, "true_ml")]
+    means = "; ".join(f"{name} {evaluation.mean_dice:.3f}" for name, evaluation in methods.items())
+    sides = [*((evaluation, "predicted_ml") for evaluation in methods.values()), (first, "true_ml")]
     return Page(
         title="Cross-validation report",
         headline=f"{_scans(len(first.scans))}, {len(comparison.folds)} folds. Mean Dice: {means}.",
@@ -109,28 +112,32 @@ def _segment_card(scan: Triaged, picture: Path | None) -> Card:
     verdict = "Corrected since" if record.corrected else f"Labelled by {record.method}"
     if scan.confidence is not None:
         least = min(
-            (own.confidence, own.name) for own in record.structures if own.confidence is not None
+            (measurement.confidence, measurement.name)
+            for measurement in record.structures
+            if measurement.confidence is not None
         )
         verdict = f"Expected Dice {scan.confidence:.2f}; lowest for {least[1]} ({least[0]:.2f})"
     rows = [
         (
-            own.name,
-            volume_cell(own.volume_ml),
-            cell(own.mean_intensity, ".4g"),
-            cell(own.confidence, ".2f"),
+            measurement.name,
+            volume_cell(measurement.volume_ml),
+            cell(measurement.mean_intensity, ".4g"),
+            cell(measurement.confidence, ".2f"),
         )
-        for own in record.structures
+        for measurement in record.structures
     ]
     table = Table("", ("Structure", "Volume ml", "Mean intensity", "Expected Dice"), rows)
-    return Card(record.name, f"{verdict}.", table, jpeg, scan.doubts, scan.remarks + record.notes)
+    picks = [f"Read from {picked(record)}."] if picked(record) else []
+    notes = *picks, *scan.remarks, *record.notes
+    return Card(record.name, f"{verdict}.", table, jpeg, scan.doubts, notes)
 
 
 def _measured(records: Sequence[ScanRecord], figure: str) -> Rows:
     samples: dict[tuple[int, str], dict[str, float]] = defaultdict(dict)
     for record in records:
-        for own in record.structures:
-            if (value := getattr(own, figure)) is not None:
-                samples[own.id, own.name][record.name] = value
+        for measurement in record.structures:
+            if (value := getattr(measurement, figure)) is not None:
+                samples[measurement.id, measurement.name][record.name] = value
     return [(name, [samples[label, name]]) for label, name in sorted(samples)]
 
 
@@ -139,13 +146,15 @@ def _scored(series: Sequence[tuple[Evaluation, str]]) -> Rows:
         return {name: getattr(s, figure) for name, s in evaluation.by_structure[structure].items()}
 
     return [
-        (structure.name, [samples(structure, *own) for own in series])
+        (structure.name, [samples(structure, *side) for side in series])
         for structure in series[0][0].by_structure
     ]
 
 
 def _dice_plot(methods: Mapping[str, Evaluation]) -> BoxPlot:
-    return fraction_plot("Dice", _scored([(own, "dice") for own in methods.values()]), [*methods])
+    return fraction_plot(
+        "Dice", _scored([(evaluation, "dice") for evaluation in methods.values()]), [*methods]
+    )
 
 
 def _worst_first(evaluation: Evaluation) -> list[ScanScores]:

@@ -53,7 +53,7 @@ def fraction_plot(title: str, rows: Rows, series: Sequence[str] = ("",)) -> BoxP
 
 def volume_plot(title: str, rows: Rows, series: Sequence[str] = ("",)) -> BoxPlot:
     """Positive values on a logarithmic axis. Zeros are left out."""
-    rows = [(label, [{k: v for k, v in s.items() if v} for s in own]) for label, own in rows]
+    rows = [(label, [{k: v for k, v in s.items() if v} for s in series]) for label, series in rows]
     powers = np.log10(_values(rows) or [1])
     first, last = np.floor(powers.min()), np.floor(powers.max()) + 1
     steps = [1, 2, 5] if last - first < 4 else [1]
@@ -63,7 +63,7 @@ def volume_plot(title: str, rows: Rows, series: Sequence[str] = ("",)) -> BoxPlo
 
 
 def _values(rows: Rows) -> list[float]:
-    return [value for _, own in rows for samples in own for value in samples.values()]
+    return [value for _, series in rows for samples in series for value in samples.values()]
 
 
 def _plot(
@@ -74,9 +74,9 @@ def _plot(
     place: Callable[[np.ndarray], np.ndarray],
 ) -> BoxPlot:
     boxes = [
-        (label, [BoxAndWhiskers.of(samples, place) if samples else None for samples in own])
-        for label, own in rows
-        if any(own)
+        (label, [BoxAndWhiskers.of(samples, place) if samples else None for samples in series])
+        for label, series in rows
+        if any(series)
     ]
     labels = [f"{tick:g}" for tick in ticks]
     return BoxPlot(title, series, list(zip(labels, place(ticks), strict=True)), boxes)

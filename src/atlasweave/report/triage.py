@@ -34,7 +34,7 @@ def triage(records: Sequence[ScanRecord]) -> list[Triaged]:
     for record in records:
         for each in record.structures:
             volumes[each.id, each.name].append(each.volume_ml)
-    norms = {key: norm for key, own in volumes.items() if (norm := _norm(np.array(own)))}
+    norms = {key: norm for key in volumes if (norm := _norm(np.array(volumes[key])))}
     return sorted((_triaged(record, norms) for record in records), key=_urgency)
 
 
@@ -59,7 +59,7 @@ def _triaged(record: ScanRecord, norms: dict[tuple[int, str], tuple[float, float
                 unusual.append(f"{each.name} ({size})")
     return Triaged(
         record,
-        () if record.corrected else record.doubts,
+        record.warnings,
         None if record.corrected else mean_of(each.confidence for each in record.structures),
         mean_of(deviations) or 0,
         (f"Unusual volume for this cohort: {listed(unusual)}.",) * bool(unusual),
@@ -68,4 +68,5 @@ def _triaged(record: ScanRecord, norms: dict[tuple[int, str], tuple[float, float
 
 def _urgency(scan: Triaged) -> tuple[bool, bool, float, float]:
     confidence = inf if scan.confidence is None else scan.confidence
-    return scan.record.corrected, not scan.doubts, confidence, -scan.oddness
+    is_settled = scan.record.corrected and scan.record.failure is None
+    return is_settled, not scan.doubts, confidence, -scan.oddness

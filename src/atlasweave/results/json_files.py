@@ -13,7 +13,7 @@ import msgspec
 def read_typed[Value](path: Path, kind: type[Value]) -> Value | None:
     """The file's value; None if it is missing, damaged or of another kind."""
     try:
-        return msgspec.convert(json.loads(path.read_bytes()), kind)
+        return msgspec.convert(json.loads(path.read_bytes()), kind, str_keys=True)
     except OSError, ValueError:
         return None
 

@@ -1,7 +1,7 @@
 """What a scan's result was made from. No field holds a path."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -21,17 +21,14 @@ class LibraryIdentity:
     structures: dict[int, str]
 
     @classmethod
-    def of(cls, library: Library, location: object) -> LibraryIdentity:
+    def of(cls, library: Library, folder: Path) -> LibraryIdentity:
         atlases = tuple(atlas.fingerprint for atlas in library.atlases)
         names = {structure.id: structure.name for structure in library.structures}
-        return cls(digest(str(location)), atlases, names)
-
-    def has_structures(self, names: Mapping[int, str]) -> bool:
-        return names.items() <= self.structures.items()
+        return cls(location_of(folder), atlases, names)
 
     def continues(self, earlier: LibraryIdentity) -> bool:
         """Whether this is the earlier library: edited, built again in place, or moved and grown."""
-        same_names = self.has_structures(earlier.structures)
+        same_names = earlier.structures.items() <= self.structures.items()
         if self.location == earlier.location:
             return same_names or not set(earlier.atlases).isdisjoint(self.atlases)
         return same_names and set(earlier.atlases) <= set(self.atlases)
@@ -51,7 +48,7 @@ class Origin:
     """A hash of the edited file that the record describes, if it describes one."""
     labels: str = ""
     """The `labels_fingerprint` of the labels that the record describes."""
-    shape: tuple[int, int, int] | None = None
+    shape: tuple[int, ...] = ()
     affine: tuple[float, ...] = ()
     """With `shape`, the scan's grid."""
     library: LibraryIdentity | None = None
@@ -59,6 +56,11 @@ class Origin:
     @property
     def grid(self) -> Grid | None:
         return Grid(self.shape, np.reshape(self.affine, (4, 4))) if self.shape else None
+
+
+def location_of(path: Path, *picks: object) -> str:
+    """A hash of a path, and of what was picked there."""
+    return digest(path.resolve(), *picks)
 
 
 def labels_fingerprint(voxels: np.ndarray) -> str:

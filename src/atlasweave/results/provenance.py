@@ -1,21 +1,17 @@
 """Whether a label map in a result folder is a fair sample of what the model can do."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import FileGroup
-from atlasweave.results.origin import labels_fingerprint
+from atlasweave.results.corrections import with_resaved
 from atlasweave.results.records import ScanRecord, read_record
 from atlasweave.results.scan_files import (
     EXTRA_FORMATS,
     LABELS_ENDING,
     label_maps_in,
-    read_on_grid,
     scan_group,
 )
-from atlasweave.runtime.errors import InputError
 
 type Provenance = Literal["model", "corrected", "atlas"]
 
@@ -35,21 +31,10 @@ def provenance_of(path: Path) -> Provenance | None:
         group = scan_group(folder, name)
         if file in label_maps_in(group):
             record = read_record(folder, name)
-            if group.origin.correction or _is_edited(group, file, record):
+            if group.origin.correction or with_resaved(group, record).is_foreign(file):
                 return "corrected"
             return "atlas" if record and _is_atlas(group, record) else "model"
     return None
-
-
-def _is_edited(group: FileGroup, file: str, record: ScanRecord | None) -> bool:
-    if not group.is_foreign(file):
-        return False
-    if record and (grid := group.origin.grid):
-        known = [Structure(structure.id, structure.name) for structure in record.structures]
-        with suppress(InputError):
-            labels = read_on_grid(group.folder / file, grid, known)
-            return labels_fingerprint(labels.voxels) != group.origin.labels
-    return True
 
 
 def _is_atlas(group: FileGroup, record: ScanRecord) -> bool:

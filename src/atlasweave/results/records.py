@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasweave.formats.scans import ReadOptions
 from atlasweave.formats.tables import write_csv
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import Scan, Structure
@@ -74,6 +75,12 @@ def measure(
         volume_ml = _figure(values.size * voxel_ml, 6) or 0.0
         measurements.append(Measurement(structure.id, structure.name, volume_ml, *figures))
     return tuple(sorted(measurements, key=lambda measurement: measurement.id))
+
+
+def picked(choice: ScanRecord | ReadOptions) -> str:
+    """The series and channel in words; nothing if neither was picked."""
+    picks = {"series": choice.series, "channel": choice.channel}
+    return ", ".join(f"{kind} {pick}" for kind, pick in picks.items() if pick is not None)
 
 
 def record_name(name: str) -> str:

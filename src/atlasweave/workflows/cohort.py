@@ -1,148 +1,132 @@
-"""Many scans in one run, where one bad scan does not stop the rest."""
+"""The way that every scan takes through `segment`. One bad scan does not stop the rest."""
 
-import errno
-import json
 import math
 import time
-import uuid
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
 from atlasweave import __version__
-from atlasweave.formats.structures import write_itksnap_labels
-from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
-from atlasweave.library.library import Library
-from atlasweave.results.checksums import CHECKSUMS, FileGroup
+from atlasweave.results.corrections import stray_label_maps
 from atlasweave.results.folder import output_folder, protect_inputs
-from atlasweave.results.records import ScanRecord, picture_name, read_records, write_cohort_table
-from atlasweave.runtime.atomic import published
-from atlasweave.runtime.errors import InputError
+from atlasweave.results.records import read_records
+from atlasweave.results.runs import LibraryEntry, RunRecord, ScanEntry, without_folders, write_run
+from atlasweave.results.scan_files import LABELS_ENDING, scan_group
 from atlasweave.runtime.execution import cluster_threads, require_shared, spread, spread_here
-from atlasweave.runtime.locks import exclusive
 from atlasweave.runtime.threads import thread_count
-from atlasweave.workflows.delivery import Delivery, Outcome
-from atlasweave.workflows.segment import Request
-
-ReportWriter = Callable[[Path, Sequence[ScanRecord], Mapping[str, Path], Sequence[Structure]], None]
-
-REPORT = "report.html"
-TABLE = "volumes.csv"
-LABEL_NAMES = "labels.txt"
+from atlasweave.workflows.job import Job, Outcome, Result, failure_message
+from atlasweave.workflows.overview import refuse_other_structures, write_overview
+from atlasweave.workflows.saving import NameTaken, ScanOutput, mark_failed
+from atlasweave.workflows.segment import Request, label_scan, read_inputs
 
 _VOXELS_IN_HAND = 2**25
 
 
-def segment_cohort(
-    delivery: Delivery, requests: Sequence[Request], write_report: ReportWriter
-) -> tuple[list[Outcome], tuple[str, ...]]:
-    """Publish each scan as it finishes, then the folder's table, report and run record.
+def segment_scan(job: Job, request: Request) -> Outcome:
+    inputs = read_inputs(request, job.library, job.options)
+    output = ScanOutput(job, job.folder, inputs) if job.folder else None
+    if output and (earlier := output.reuse()):
+        return earlier
+    labelled = label_scan(inputs, job.library, job.method)
+    if output:
+        return output.save(labelled)
+    labels = labelled.labels  # the scan's voxels are held on to only for probabilities
+    probability = labelled.probability if job.probabilities else None
+    result = Result(labelled.record, "labelled", None, lambda: labels, probability)
+    return Outcome(request.name, result)
 
-    Returns each scan's outcome, and warnings about the run as a whole.
+
+def segment_cohort(job: Job, requests: Sequence[Request]) -> tuple[list[Outcome], list[str]]:
+    """Each scan's outcome, and warnings about the run as a whole.
+
+    In an output folder, each scan is saved as it finishes. The table, the report and the run's
+    record come last.
     """
-    names = [name for request in requests for name in delivery.files_of(request.name)]
-    inputs = [own for r in requests for own in (r.source, r.rough_labels, r.landmarks)]
-    protect_inputs(delivery.folder, names, inputs)
+    if (folder := job.folder) is None:
+        return _segment_each(job, requests), []
+    names = [name for request in requests for name in job.files_of(request.name)]
+    protect_inputs(folder, names, [source for request in requests for source in request.sources])
+    refuse_other_structures(job, folder, requests)
     started, clock = datetime.now(UTC), time.perf_counter()
-    with output_folder(delivery.folder):
-        require_shared(delivery.folder)
-        outcomes = over_scans(delivery.library, delivery, requests, failed)
-        if all(outcome.status == "failed" for outcome in outcomes):
-            return outcomes, ()
-        with exclusive(delivery.folder / CHECKSUMS):
-            notes = write_overview(delivery, write_report)
-        _write_run_record(delivery, outcomes, started, time.perf_counter() - clock)
-    return outcomes, notes
-
-
-def over_scans[Result](
-    library: Library,
-    function: Callable[[Request], Result],
-    requests: Sequence[Request],
-    recover: Callable[[Request, Exception], Result],
-) -> list[Result]:
-    """Spread work over scans or, if they are too few for the cluster, let methods spread theirs."""
-    require_shared(library.atlases[0].folder)
-    at_once = scans_at_once(library.atlases)
-    is_few = len(requests) < cluster_threads() and len(requests) <= 2
-    run = spread_here if is_few else spread
-    return run("Segmenting", function, requests, at_once=at_once, recover=recover)
+    with output_folder(folder):
+        require_shared(folder)
+        outcomes = _segment_each(job, requests)
+        if not read_records(folder):
+            return outcomes, []
+        notes = write_overview(job, folder)
+        scans = list(map(partial(_scan_entry, job), requests, outcomes, strict=True))
+        write_run(folder, _run_record(job, scans, started, time.perf_counter() - clock))
+    return outcomes, notes + _unused_edits(folder, requests, outcomes)
 
 
 def scans_at_once(atlases: Sequence[Atlas]) -> int:
     """How many scans like these one machine should work on at a time."""
-    return max(_VOXELS_IN_HAND // max(math.prod(own.orientation.grid.shape) for own in atlases), 2)
+    largest = max(math.prod(atlas.orientation.grid.shape) for atlas in atlases)
+    return max(_VOXELS_IN_HAND // largest, 2)
 
 
-def failed(request: Request, error: Exception) -> Outcome:
-    if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        raise error  # every further scan would fail too
-    source = request.source if isinstance(request.source, Path) else request.name
-    if isinstance(error, InputError):
-        is_named = request.name in str(error) or str(source) in str(error)
-        message = str(error) if is_named else f"{source}: {error}"
-    elif isinstance(error, MemoryError):
-        message = f"{source}: too large for the free memory. Try --threads 1, or crop it."
-    else:
-        message = f"{source}: could not be labelled ({type(error).__name__}: {error})"
-    return Outcome(request.name, "failed", error=message)
+def _segment_each(job: Job, requests: Sequence[Request]) -> list[Outcome]:
+    """Spread work over scans or, if they are too few for the cluster, let methods spread theirs."""
+    require_shared(job.library.atlases[0].folder)
+    is_few = len(requests) < cluster_threads() and len(requests) <= 2
+    return (spread_here if is_few else spread)(
+        "Segmenting",
+        partial(segment_scan, job),
+        requests,
+        at_once=scans_at_once(job.library.atlases),
+        recover=partial(_failed, job),
+    )
 
 
-def write_overview(delivery: Delivery, write_report: ReportWriter) -> tuple[str, ...]:
-    """Write the files that cover the whole folder. Returns why any of them was left alone."""
-    folder, structures = delivery.folder, list(delivery.library.labelled.values())
-    records = read_records(folder)
-    pictures = {record.name: folder / picture_name(record.name) for record in records}
-    writers: dict[str, Callable[[Path], None]] = {
-        TABLE: partial(write_cohort_table, records=records),
-        LABEL_NAMES: partial(write_itksnap_labels, structures=structures),
-        REPORT: lambda path: write_report(path, records, pictures, structures),
-    }
-    notes = []
-    for name, write in writers.items():
-        try:
-            with FileGroup.of(folder, name).replacing(overwrite=delivery.overwrite) as draft:
-                write(draft / name)
-        except InputError as error:
-            notes.append(str(error))
-    return tuple(notes)
+def _failed(job: Job, request: Request, error: Exception) -> Outcome:
+    message = failure_message(request, error)
+    if job.folder and not isinstance(error, NameTaken):
+        mark_failed(job, job.folder, request.name, _shareable(job, request, message))
+    return Outcome(request.name, error=message)
 
 
-def _write_run_record(
-    delivery: Delivery, outcomes: Sequence[Outcome], started: datetime, seconds: float
-) -> None:
-    library = delivery.library
-    scans = [
-        {"name": own.name, "status": own.status}
-        | ({"error": own.error} if own.error else {})
-        | (
-            {"atlases_used": own.record.atlases_used, "seconds": own.record.seconds}
-            if own.record and own.status == "labelled"
-            else {}
-        )
-        for own in outcomes
+def _shareable(job: Job, request: Request, message: str) -> str:
+    return without_folders(message, (*request.sources, job.folder, job.library_folder))
+
+
+def _unused_edits(
+    folder: Path, requests: Sequence[Request], outcomes: Sequence[Outcome]
+) -> list[str]:
+    return [
+        f"{path}: it is not one of the results, so it was not used. "
+        f"If it is a correction, save it as {request.name}{LABELS_ENDING}."
+        for request, outcome in zip(requests, outcomes, strict=True)
+        if outcome.result
+        for path in stray_label_maps(scan_group(folder, request.name), request.name)
+        if not any(isinstance(given, Path) and path.samefile(given) for given in request.sources)
     ]
-    run = {
-        "version": __version__,
-        "started": started.isoformat(timespec="seconds"),
-        "seconds": round(seconds, 3),
-        "threads": thread_count(),
-        "cluster_threads": cluster_threads(),
-        "method": delivery.method.name,
-        "options": asdict(delivery.method.options),
-        "formats": delivery.formats,
-        "probabilities": delivery.probabilities,
-        "library": {
-            "path": library.atlases[0].folder.parents[1],
-            "fingerprint": library.fingerprint,
-            "atlases": [atlas.name for atlas in library.atlases],
-            "settings": asdict(library.settings),
-        },
-        "scans": scans,
-    }
-    name = f"{started:%Y%m%dT%H%M%S.%f}Z-{uuid.uuid4().hex[:4]}.json"
-    with published(delivery.folder / "runs" / name) as draft:
-        draft.write_text(json.dumps(run, indent=1, default=str), encoding="utf-8")
+
+
+def _scan_entry(job: Job, request: Request, outcome: Outcome) -> ScanEntry:
+    result, error = outcome.result, _shareable(job, request, outcome.error)
+    if result and result.status == "labelled":
+        record = result.record
+        return ScanEntry(outcome.name, result.status, error, record.atlases_used, record.seconds)
+    return ScanEntry(outcome.name, result.status if result else "failed", error)
+
+
+def _run_record(job: Job, scans: list[ScanEntry], started: datetime, seconds: float) -> RunRecord:
+    library, atlases = job.library, [atlas.name for atlas in job.library.atlases]
+    folder_name = job.library_folder.resolve().name
+    return RunRecord(
+        version=__version__,
+        started=started,
+        seconds=round(seconds, 3),
+        threads=thread_count(),
+        cluster_threads=cluster_threads(),
+        method=job.method.name,
+        options=job.method.options,
+        formats=job.formats,
+        probabilities=job.probabilities,
+        channel=job.options.channel,
+        series=job.options.series,
+        library=LibraryEntry(folder_name, library.fingerprint, atlases, library.settings),
+        scans=scans,
+    )

@@ -8,15 +8,15 @@ from atlasweave.formats.datasets import open_dataset
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import find_scans, read_scan
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
-from atlasweave.report.overlay import draw_overlay, overlay_jpeg, with_legend
-from atlasweave.report.pages import write_segment_report
+from atlasweave.report.overlay import draw_overlay, with_legend
 from atlasweave.results.folder import publishing
+from atlasweave.results.scan_files import LABELS_ENDING
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.build import build_library
 from atlasweave.workflows.cohort import segment_cohort
-from atlasweave.workflows.delivery import Delivery
 from atlasweave.workflows.evaluate import evaluate
-from atlasweave.workflows.segment import LABELS_ENDING, Request
+from atlasweave.workflows.job import Job
+from atlasweave.workflows.segment import Request
 
 PICTURE = "overlay.png"
 
@@ -36,10 +36,10 @@ def run_demo(folder: Path, *, overwrite: bool = False) -> Evaluation:
 
     library = build_library(open_dataset(dataset), folder / "library", overwrite=overwrite)
     scans = find_scans([images])
-    method = choose_method(DEFAULT_METHOD)
-    delivery = Delivery(library, method, labels, overlay_jpeg, overwrite=overwrite)
-    requests = [Request(scan.name, scan.path) for scan in scans]
-    outcomes, _ = segment_cohort(delivery, requests, write_segment_report)
+    job = Job(
+        library, folder / "library", choose_method(DEFAULT_METHOD), labels, overwrite=overwrite
+    )
+    outcomes, _ = segment_cohort(job, [Request(scan.name, scan.path) for scan in scans])
     if errors := [outcome.error for outcome in outcomes if outcome.error]:
         raise InputError("\n".join(errors))
 
@@ -48,8 +48,8 @@ def run_demo(folder: Path, *, overwrite: bool = False) -> Evaluation:
         for source in scans:
             scan = read_scan(source.path)
             predicted, truth = (
-                read_labels(own / (source.name + LABELS_ENDING), on=scan).labels
-                for own in (labels, truths)
+                read_labels(side / (source.name + LABELS_ENDING), on=scan).labels
+                for side in (labels, truths)
             )
             pictures.append(draw_overlay(scan.scan, predicted, STRUCTURES, truth=truth, side=300))
         with_legend(pictures, STRUCTURES).save(draft / PICTURE)

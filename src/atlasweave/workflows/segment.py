@@ -3,29 +3,28 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
+from atlasweave.formats.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
+from atlasweave.formats.structures import structures_for
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import LabelMap
+from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
-from atlasweave.library.settings import Settings
 from atlasweave.methods.estimate import Estimate
 from atlasweave.methods.labelling import canonical_labels, canonical_probability, user_labels
 from atlasweave.methods.registry import Method
-from atlasweave.results.records import ScanRecord, measure
+from atlasweave.results.records import Measurement, ScanRecord, measure
+from atlasweave.results.scan_files import LABELS_ENDING
 from atlasweave.runtime.hashes import fingerprint
-
-LABELS_ENDING = ".nii.gz"
-
-_LEAST_SHARE_OF_REGION = 1 / 20
-_MOST_COARSE_VOXELS = 2**28
+from atlasweave.workflows.plausibility import check_scan, geometry_doubts, grids_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,12 +37,17 @@ class Request:
     landmarks: Source | None = None
     """A file, or RAS mm points by name."""
 
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return self.source, self.rough_labels, self.landmarks
+
 
 @dataclass(frozen=True, eq=False)
 class Inputs:
     """A request, read."""
 
-    name: str
+    request: Request
+    options: ReadOptions
     loaded: LoadedScan
     target: Target
     started: float = field(repr=False)
@@ -67,65 +71,88 @@ class Labelled:
     """The user's ids, on the scan's own grid."""
     estimate: Estimate
     target: Target
+    indices: Mapping[int, int]
+    """Each structure's index, by label id."""
 
-    def probability(self, index: int) -> np.ndarray:
-        """A structure's probabilities on the scan's own grid."""
-        voxels = canonical_probability(self.estimate, self.target, index)
+    def probability(self, label: int) -> np.ndarray:
+        """A label id's probabilities on the scan's own grid."""
+        voxels = canonical_probability(self.estimate, self.target, self.indices[label])
         return self.target.orientation.turn_back(voxels)
 
 
 def read_inputs(request: Request, library: Library, options: ReadOptions = DEFAULTS) -> Inputs:
     started = time.perf_counter()
     loaded = read_scan(request.source, options)
-    _check_size(loaded, library.settings)
     target = Target.of(loaded.scan)
     if request.rough_labels is not None:
         rough = _rough_indices(request.rough_labels, loaded, target, library, options)
         target = replace(target, rough_labels=rough)
     if (points := request.landmarks) is not None:
         points = points if isinstance(points, Mapping) else read_landmarks(points)
-        orientation = {
-            n: transform_points(target.orientation.from_world, p) for n, p in points.items()
-        }
-        target = replace(target, landmarks_mm=orientation)
-    return Inputs(request.name, loaded, target, started)
+        to_canonical = partial(transform_points, target.orientation.from_world)
+        target = replace(target, landmarks_mm={name: to_canonical(points[name]) for name in points})
+    return Inputs(request, options, loaded, target, started)
 
 
 def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
     target, grid = inputs.target, inputs.loaded.scan.grid
+    doubts = check_scan(inputs.loaded, library)
     estimate = method(library, target)
     indices = canonical_labels(estimate, target)
     measurements = measure(
         target.scan, indices.voxels, library.labelled, estimate.confidence, grid.voxel_ml
     )
-    doubts = tuple(estimate.doubts)
-    if not (doubts or any(measurement.volume_ml for measurement in measurements)):
-        doubts = ("None of the library's structures was found.",)
-    record = ScanRecord(
-        name=inputs.name,
-        labels_file=inputs.name + LABELS_ENDING,
-        method=method.name,
+    doubts += tuple(estimate.doubts)
+    if not (estimate.doubts or any(measurement.volume_ml for measurement in measurements)):
+        doubts += ("None of the library's structures was found.",)
+    record = replace(
+        _record(inputs, method, measurements, doubts),
         atlases_used=tuple(estimate.atlases_used),
-        doubts=doubts,
-        notes=inputs.loaded.notes,
         seconds=round(time.perf_counter() - inputs.started, 3),
-        structures=measurements,
+        same_as_atlas=_same_atlas(target.scan, library),
     )
     labels = user_labels(indices, target, grid, library.structures)
-    return Labelled(record, labels, estimate, target)
+    by_id = {structure.id: index for index, structure in library.labelled.items()}
+    return Labelled(record, labels, estimate, target, by_id)
 
 
-def _check_size(loaded: LoadedScan, settings: Settings) -> None:
-    """With wrong units, a scan would lie inside one structure, or its working grid fill memory."""
-    extent_mm = loaded.scan.grid.extent_mm
-    is_tiny = extent_mm.max() < _LEAST_SHARE_OF_REGION * settings.region_mm
-    if is_tiny or (extent_mm / settings.coarse_mm).prod() > _MOST_COARSE_VOXELS:
-        problem = (
-            f"at {extent_mm.max():.4g} mm across, it is too {'small' if is_tiny else 'large'} for "
-            f"a library whose structures span about {settings.region_mm:.0f} mm"
-        )
-        fix = "Check its voxel size and units" + ("" if is_tiny else ", or crop it")
-        raise Refusal(loaded.name, problem, fix)
+def measure_correction(
+    inputs: Inputs, library: Library, method: Method, labels: LabelMap
+) -> tuple[ScanRecord, tuple[Structure, ...]]:
+    """The record of a person's labels, and its structures: the library's, and any new ones."""
+    target, grid = inputs.target, inputs.loaded.scan.grid
+    ids = {structure.id for structure in library.labelled.values()}
+    ids.update(label_ids(labels.voxels).tolist())
+    structures = structures_for(sorted(ids), library.structures)
+    indices = to_indices(target.orientation.turn(labels.voxels), sorted(ids))
+    measurements = measure(target.scan, indices, dict(enumerate(structures, 1)), {}, grid.voxel_ml)
+    doubts = geometry_doubts(grid, grids_of(library))  # no edit mends a wrong voxel size
+    return replace(_record(inputs, method, measurements, doubts), corrected=True), structures
+
+
+def _record(
+    inputs: Inputs, method: Method, measurements: tuple[Measurement, ...], doubts: tuple[str, ...]
+) -> ScanRecord:
+    name, options = inputs.request.name, inputs.options
+    return ScanRecord(
+        name=name,
+        labels_file=name + LABELS_ENDING,
+        method=method.name,
+        atlases_used=(),
+        doubts=doubts,
+        notes=inputs.loaded.notes,
+        seconds=0,
+        structures=measurements,
+        channel=options.channel,
+        series=options.series,
+    )
+
+
+def _same_atlas(scan: Scan, library: Library) -> str | None:
+    """The name of the atlas that has a canonically oriented scan's very voxels."""
+    alike = [atlas for atlas in library.atlases if atlas.orientation.grid.shape == scan.grid.shape]
+    wanted = scan_fingerprint(scan) if alike else None
+    return next((atlas.name for atlas in alike if atlas.scan_fingerprint().hex() == wanted), None)
 
 
 def _rough_indices(

@@ -1,0 +1,92 @@
+"""Finding what a person has made of a scan's label maps."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from atlasweave.formats.files import Refusal, ending_of, name_of
+from atlasweave.formats.labels import read_labels
+from atlasweave.formats.scans import LoadedScan
+from atlasweave.image.volumes import LabelMap, Structure
+from atlasweave.results.checksums import FileGroup
+from atlasweave.results.origin import labels_fingerprint
+from atlasweave.results.records import ScanRecord
+from atlasweave.results.scan_files import label_files, label_maps_in, read_on_grid
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.hashes import file_hash
+
+SUPERSEDED = "superseded"
+
+_EDITORS_ENDINGS = ".nii", ".nrrd", ".seg.nrrd"
+
+
+@dataclass(frozen=True, eq=False)
+class Correction:
+    file: str
+    """The label map that was edited last."""
+    labels: LabelMap
+    superseded: list[str]
+    """Earlier corrections, in other formats, that differ from it."""
+
+
+def edited_files(group: FileGroup) -> list[str]:
+    return [file for file in label_maps_in(group) if group.is_foreign(file)]
+
+
+def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
+    """The group, with the model's label maps counted as ours if they were only saved again."""
+    if record is None or group.origin.correction or (grid := group.origin.grid) is None:
+        return group
+    known = [Structure(structure.id, structure.name) for structure in record.structures]
+    resaved = {}
+    for file in edited_files(group):
+        with suppress(InputError):  # `find_correction` reports it
+            checksum = file_hash(group.folder / file)  # first, as an editor may save meanwhile
+            labels = read_on_grid(group.folder / file, grid, known)
+            if checksum and labels_fingerprint(labels.voxels) == group.origin.labels:
+                resaved[file] = checksum
+    return replace(group, files=group.files | resaved)
+
+
+def find_correction(
+    group: FileGroup, scan: LoadedScan, known: Sequence[Structure]
+) -> Correction | None:
+    """The latest edit. File times do not survive copying, so "latest" means new to the record."""
+    edits = {file: _read(group.folder / file, scan, known) for file in edited_files(group)}
+    if not edits:
+        return None
+    contents = {file: labels_fingerprint(labels.voxels) for file, labels in edits.items()}
+    recorded = [file for file in edits if file_hash(group.folder / file) == group.origin.correction]
+    new = [file for file in edits if file not in recorded and contents[file] != group.origin.labels]
+    latest = (new or recorded or list(edits))[0]
+    if rivals := [file for file in new if contents[file] != contents[latest]]:
+        problem = f"was edited since the last run, and so was {rivals[0]}, in another way"
+        fix = "Move the one that should not count out of the folder"
+        raise Refusal(group.folder / latest, problem, fix)
+    superseded = [file for file in edits if contents[file] != contents[latest]]
+    return Correction(latest, edits[latest], superseded)
+
+
+def set_aside(folder: Path, file: str) -> str:
+    """Move a person's work out of the way of a newer result. Returns a note that says where to."""
+    path = folder / file
+    kept = f"{SUPERSEDED}/{name_of(path)}-{file_hash(path):.8}{ending_of(path)}"
+    (folder / SUPERSEDED).mkdir(exist_ok=True)
+    path.replace(folder / kept)
+    return f"the earlier correction in {file} was moved to {kept}"
+
+
+def stray_label_maps(group: FileGroup, name: str) -> list[Path]:
+    """Files that look like a scan's labels, saved where `segment` has written none."""
+    places = [*label_files(name).values(), *(name + ending for ending in _EDITORS_ENDINGS)]
+    paths = [group.folder / place for place in places if place not in group.files]
+    return [path for path in paths if path.exists()]
+
+
+def _read(path: Path, scan: LoadedScan, known: Sequence[Structure]) -> LabelMap:
+    try:
+        return read_labels(path, on=scan, known=known).labels
+    except InputError:
+        problem = "was changed after atlasweave wrote it, and does not read as this scan's labels"
+        raise Refusal(path, problem, "Delete it, or pass --overwrite") from None

@@ -1,0 +1,99 @@
+"""The record of each run. It may be shared with the results, so it names no folders."""
+
+import os
+import re
+import uuid
+from collections.abc import Iterable, Sequence
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct
+
+from atlasweave.library.library import Library
+from atlasweave.results.json_files import read_typed, write_typed
+from atlasweave.results.origin import LibraryIdentity, location_of
+from atlasweave.results.records import ScanRecord
+from atlasweave.runtime.atomic import published
+
+RUNS = "runs"
+
+_FOLDERS = re.compile(r"""(?<![^\s'"(])(?:[A-Za-z]:)?[\\/]+(?:[^\s\\/'"]+[\\/]+)+""")
+
+
+class ScanEntry(Struct, omit_defaults=True):
+    name: str
+    status: str
+    error: str = ""
+    atlases_used: Sequence[str] | None = None
+    seconds: float | None = None
+
+
+class LibraryEntry(Struct):
+    path: str
+    """The folder's own name. Release 0.2.0 wrote its whole path."""
+    fingerprint: str
+    atlases: Sequence[str]
+    settings: Any
+
+
+class RunRecord(Struct, kw_only=True):
+    version: str
+    started: datetime
+    seconds: float
+    threads: int
+    cluster_threads: int
+    method: str
+    options: Any
+    formats: Sequence[str]
+    probabilities: bool
+    channel: int | None = None
+    series: str | None = None
+    library: LibraryEntry
+    scans: Sequence[ScanEntry]
+
+
+def write_run(folder: Path, run: RunRecord) -> None:
+    name = f"{run.started.astimezone(UTC):%Y%m%dT%H%M%S.%f}Z-{uuid.uuid4().hex[:4]}.json"
+    with published(folder / RUNS / name) as draft:
+        write_typed(draft, run)
+
+
+def without_folders(message: str, sources: Iterable[object]) -> str:
+    """A message with each absolute path cut down to its last part.
+
+    Only the known `sources` can be followed through folder names that have spaces.
+    """
+    parents = {source.parent for source in sources if isinstance(source, Path)}
+    for parent in sorted(parents, key=lambda parent: -len(parent.parts)):
+        if parent.name:
+            message = message.replace(f"{parent}{os.sep}", "")
+    return _FOLDERS.sub("", message)
+
+
+def libraries_of_0_2(folder: Path) -> dict[str, LibraryEntry]:
+    """The library that release 0.2.0 last used for each scan. Only its run records say."""
+    runs = (read_typed(path, RunRecord) for path in sorted((folder / RUNS).glob("*.json")))
+    return {
+        scan.name: run.library
+        for run in runs
+        if run and Path(run.library.path).is_absolute()
+        for scan in run.scans
+        if scan.status != "failed"
+    }
+
+
+def identity_of_0_2(
+    record: ScanRecord, entry: LibraryEntry | None, library: Library
+) -> LibraryIdentity:
+    """What is known of the library behind a record of 0.2.0. Atlases go by their names there."""
+    fingerprints = {atlas.name: atlas.fingerprint for atlas in library.atlases}
+    atlases = entry.atlases if entry else record.atlases_used
+    names = {structure.id: structure.name for structure in record.structures}
+    if record.corrected:  # it may have labels that the person added
+        names = {label: name for label, name in names.items() if name != f"label_{label}"}
+    return LibraryIdentity(
+        location_of(Path(entry.path)) if entry else "",
+        tuple(fingerprints.get(name, name) for name in atlases),
+        names,
+    )

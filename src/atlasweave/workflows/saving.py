@@ -1,0 +1,216 @@
+"""One scan's files in an output folder: written, skipped as up to date, or kept as corrected."""
+
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import Refusal
+from atlasweave.formats.scans import open_volume
+from atlasweave.formats.writing import write_labels, write_scan
+from atlasweave.image.volumes import LabelMap, Structure
+from atlasweave.results.checksums import FileGroup
+from atlasweave.results.corrections import (
+    Correction,
+    edited_files,
+    find_correction,
+    set_aside,
+    with_resaved,
+)
+from atlasweave.results.origin import Origin, labels_fingerprint, location_of
+from atlasweave.results.records import ScanRecord, picked, read_record, write_record
+from atlasweave.results.scan_files import (
+    NIFTI,
+    label_files,
+    label_maps_in,
+    probability_name,
+    read_on_grid,
+    scan_group,
+)
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.hashes import digest, file_hash
+from atlasweave.workflows.job import Job, Outcome, Result, Status, failure_message
+from atlasweave.workflows.segment import Inputs, Labelled, measure_correction
+lazy from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
+lazy from atlasweave.report.overlay import overlay_jpeg
+
+
+class NameTaken(Refusal):
+    """The folder holds a sound result of this name, from another scan or another library."""
+
+
+class ScanOutput:
+    """A scan's place in the output folder, as this run finds it."""
+
+    def __init__(self, job: Job, folder: Path, inputs: Inputs) -> None:
+        self.job, self.folder, self.inputs = job, folder, inputs
+        self.name = inputs.request.name
+        self.files = label_files(self.name)
+        self.earlier = read_record(folder, self.name)
+        self.group = with_resaved(scan_group(folder, self.name), self.earlier)
+        self.origin = _origin(job, inputs)
+
+    def reuse(self) -> Outcome | None:
+        """The earlier result if it stands; None if the scan is to be labelled."""
+        if self.job.overwrite:
+            return None
+        self._refuse_others_result()
+        self._refuse_correction_of_replaced_scan()
+        scan, known = self.inputs.loaded, self.job.library.structures
+        if correction := find_correction(self.group, scan, known):
+            return self._keep(correction)
+        wanted = self.job.files_of(self.name)
+        if self.earlier and set(wanted) <= set(self._up_to_date()):
+            record = replace(self.earlier, failure=None)
+            origin = replace(self.origin, labels=self.group.origin.labels)
+            if (record, origin) != (self.earlier, self.group.origin):
+                _update(self.group, record, origin)
+            return self._outcome(record, "up to date")
+        self.group.refuse_foreign(wanted)
+        return None
+
+    def save(self, labelled: Labelled) -> Outcome:
+        job, record, labels = self.job, labelled.record, labelled.labels
+        scan, structures = self.inputs.loaded, list(job.library.labelled.values())
+        origin = replace(self.origin, labels=labels_fingerprint(labels.voxels))
+        keep = [] if job.overwrite else self._up_to_date()
+        with self.group.replacing(origin, overwrite=job.overwrite, keep=keep) as draft:
+            errors = self._write_labels(draft, (NIFTI, *job.formats), labels, structures)
+            for structure in structures if job.probabilities else ():
+                path = draft / probability_name(self.name, structure.id)
+                write_scan(path, labelled.probability(structure.id), scan)
+            picture = overlay_jpeg(scan.scan, labels, structures)
+            if self._has_last_copy_of_correction() and not job.overwrite:
+                note = set_aside(self.folder, self.files[NIFTI])
+                record = replace(record, notes=(*record.notes, note))
+            write_record(draft, record, picture)
+        return self._outcome(record, "labelled", errors)
+
+    def _keep(self, correction: Correction) -> Outcome:
+        """Leave a person's work alone, and let the other formats, table and report show it."""
+        job, group, labels = self.job, self.group, correction.labels
+        record, structures = measure_correction(self.inputs, job.library, job.method, labels)
+        if self.earlier and _figures(self.earlier) == _figures(record):
+            record = replace(record, doubts=self.earlier.doubts)  # nothing was mended
+        origin = replace(
+            self.origin,
+            recipe="",
+            correction=file_hash(self.folder / correction.file) or "",
+            labels=labels_fingerprint(labels.voxels),
+        )
+        current = set(group.intact() if origin == group.origin else ())
+        current |= set(edited_files(group)) - set(correction.superseded)
+        kinds = [
+            kind
+            for kind, file in self.files.items()
+            if file not in current
+            and (file in group.files or (kind in job.formats and not group.is_foreign(file)))
+        ]
+        keep = [file for file in group.files if file in current or file not in label_maps_in(group)]
+        notes = [f"{correction.file} was corrected, and is kept (--overwrite replaces it)"]
+        with group.replacing(origin, overwrite=False, keep=keep) as draft:
+            errors = self._write_labels(draft, kinds, labels, structures)
+            picture = overlay_jpeg(self.inputs.loaded.scan, labels, structures)
+            notes += [set_aside(self.folder, file) for file in correction.superseded]
+            record = replace(record, labels_file=correction.file, notes=tuple(notes))
+            write_record(draft, record, picture)
+        return self._outcome(record, "corrected", errors)
+
+    def _refuse_others_result(self) -> None:
+        if not (files := label_maps_in(self.group)):
+            return
+        earlier, now, path = self.group.origin, self.origin, self.folder / files[0]
+        if earlier.scan != now.scan and not (now.source and earlier.source == now.source):
+            problem = "holds the labels of another scan of this name"
+            if self.earlier and picked(self.earlier) != picked(self.job.options):
+                problem = f"holds the labels of {picked(self.earlier) or 'another scan'}"
+            fix = "Give the scan another name, choose another folder, or pass --overwrite"
+            raise NameTaken(path, problem, fix)
+        if not self.job.has_library_of(self.group, self.earlier):
+            fix = "Choose another folder, or pass --overwrite"
+            raise NameTaken(path, "holds labels from another library", fix)
+
+    def _refuse_correction_of_replaced_scan(self) -> None:
+        if self.group.origin.scan != self.origin.scan and (files := edited_files(self.group)):
+            problem = "was corrected on a scan whose voxels or geometry have changed since"
+            fix = "Restore the scan, or move this file away to have the new scan labelled"
+            raise Refusal(self.folder / files[0], problem, fix)
+
+    def _up_to_date(self) -> list[str]:
+        earlier, now = self.group.origin, self.origin
+        is_same = (earlier.scan, earlier.recipe) == (now.scan, now.recipe)
+        return self.group.intact() if is_same else []
+
+    def _has_last_copy_of_correction(self) -> bool:
+        """Whether the NIfTI was made from a correction in another format, which is gone."""
+        nifti, earlier = self.files[NIFTI], self.earlier
+        return bool(earlier and earlier.labels_file != nifti and (self.folder / nifti).exists())
+
+    def _write_labels(
+        self, draft: Path, kinds: Collection[str], labels: LabelMap, structures: Sequence[Structure]
+    ) -> list[str]:
+        """Returns why any further format is missing. Only NIfTI's failure is raised."""
+        errors = []
+        for kind in kinds:
+            try:
+                _writer(kind)(draft / self.files[kind], labels, self.inputs.loaded, structures)
+            except Exception as error:
+                if kind == NIFTI:
+                    raise
+                message = failure_message(self.inputs.request, error, f"written as {kind}")
+                errors.append(f"{message} Its labels are in {self.files[NIFTI]}.")
+        return errors
+
+    def _outcome(self, record: ScanRecord, status: Status, errors: Sequence[str] = ()) -> Outcome:
+        grid = self.inputs.loaded.scan.grid
+        labels = partial(read_on_grid, self.folder / self.files[NIFTI], grid, ())
+        probability = partial(_read_probability, self.folder, self.name)
+        path = self.folder / record.labels_file
+        result = Result(
+            record, status, path, labels, probability if self.job.probabilities else None
+        )
+        return Outcome(self.name, result, "\n".join(errors))
+
+
+def mark_failed(job: Job, folder: Path, name: str, message: str) -> None:
+    """Say in a scan's earlier record, if it has one, that the figures are out of date."""
+    group, record = scan_group(folder, name), read_record(folder, name)
+    if record and picked(record) in ("", picked(job.options)) and job.has_library_of(group, record):
+        with suppress(InputError):  # somebody else's record
+            _update(group, replace(record, failure=message), group.origin)
+
+
+def _update(group: FileGroup, record: ScanRecord, origin: Origin) -> None:
+    with group.replacing(origin, overwrite=False, keep=group.files) as draft:
+        write_record(draft, record)
+
+
+def _origin(job: Job, inputs: Inputs) -> Origin:
+    source, grid = inputs.request.source, inputs.loaded.scan.grid
+    picks = filter(None, [picked(job.options)])
+    return Origin(
+        source=location_of(source, *picks) if isinstance(source, Path) else "",
+        scan=inputs.fingerprint,
+        recipe=digest(job.recipe, inputs.help_fingerprint),
+        shape=tuple(map(int, grid.shape)),
+        affine=tuple(grid.affine.ravel().tolist()),
+        library=job.library_identity,
+    )
+
+
+def _figures(record: ScanRecord) -> list[tuple[int, float, float | None]]:
+    return [(each.id, each.volume_ml, each.mean_intensity) for each in record.structures]
+
+
+def _writer(kind: str) -> Callable[..., object]:
+    if kind == "dicom-seg":
+        return write_dicom_seg
+    return write_rtstruct if kind == "rtstruct" else write_labels
+
+
+def _read_probability(folder: Path, name: str, label: int) -> np.ndarray:
+    stored = open_volume(folder / probability_name(name, label))
+    return np.concatenate(list(stored.slabs(0)), axis=2, dtype=np.float32)
