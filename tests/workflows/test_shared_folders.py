@@ -55,11 +55,7 @@ def test_another_series_leaves_the_first_alone(run, scan, out, tmp_path):
     image = nibabel.load(scan)
     for number in 1, 2:
         voxels = np.asarray(image.dataobj).astype(np.int16) + np.int16(number)
-        save_series(tmp_path / "series", voxels, image.affine, SeriesNumber=number)
-        (tmp_path / "study").mkdir(exist_ok=True)
-        for path in (tmp_path / "series").iterdir():
-            path.rename(tmp_path / "study" / f"{number}-{path.name}")
-        (tmp_path / "series").rmdir()
+        save_series(tmp_path / "study", voxels, image.affine, number=number)
     run(tmp_path / "study", series="1")
     before = contents(out, *RESULTS)
     with pytest.raises(SomeScansFailed, match="holds the labels of series 1"):
