@@ -49,6 +49,13 @@ def test_the_modality_is_compared_with_the_librarys(quick_library, phantom_scans
         check_scan(LoadedScan(replace(clipped, modality="MR")), ct_library)
 
 
+def test_an_offset_is_refused_even_where_the_window_would_show_it(quick_library, phantom_scans):
+    library, ct = open_library(quick_library), read_scan(phantom_scans[0]).scan
+    for_bone = replace(library, settings=replace(library.settings, hounsfield_window=(-200, 1800)))
+    with pytest.raises(InputError, match="not the Hounsfield units"):
+        check_scan(LoadedScan(replace(ct, voxels=ct.voxels + 1024)), for_bone)
+
+
 def test_the_cause_comes_before_vaguer_doubts(quick_library, phantom_scans, monkeypatch):
     label = auto.METHODS["auto"]
     monkeypatch.setitem(auto.METHODS, "auto", lambda *task: replace(label(*task), doubts=("Odd.",)))

@@ -1,6 +1,7 @@
 """Whether a scan is of the kind that a library can label: its values, voxel size and extent."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,6 +11,7 @@ from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid
 from atlasweave.image.intensity import Window, sample_of
 from atlasweave.image.modality import is_hounsfield
+from atlasweave.image.volumes import Scan
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 
@@ -19,6 +21,8 @@ _LEAST_SHARE_OF_WINDOW = 0.05
 """Values that span less of a CT library's window leave about a dozen grey levels."""
 _LEAST_TISSUE_IN_WINDOW = 0.1
 """The share of a scan's brighter voxels below which the window shows only their outline."""
+_STORED_OFFSET_HU = 1024
+"""What scanners add to store CT unsigned, and what a careless export leaves in."""
 
 # Each of these is a `_misfit` to the atlases.
 _FAR = 3.5
@@ -79,19 +83,26 @@ def _value_doubts(loaded: LoadedScan, library: Library) -> tuple[str, ...]:
     values = sample_of(scan.voxels)
     low, high = np.percentile(values, [0.5, 99.5])
     found = f"run from {low:.4g} to {high:.4g}"
-    if _is_flat_in(window, values, high - low):
+    tissue = values[values >= values.mean()]
+    if _is_flat_in(window, tissue, high - low) or _is_offset(scan, tissue):
         problem = f"its values {found}, so they are not the Hounsfield units (HU) of the CT library"
         fix = "Export CT in HU, with no offset or scaling; MR needs a library of MR atlases"
         raise Refusal(loaded.name, problem, fix)
     return (f"Its values {found}, and may not be the Hounsfield units (HU) of the CT library.",)
 
 
-def _is_flat_in(window: Window, values: np.ndarray, spread: float) -> bool:
+def _is_flat_in(window: Window, tissue: np.ndarray, spread: float) -> bool:
     """Whether the library's window would show next to nothing of the tissue."""
     low, high = window
-    tissue = values[values >= values.mean()]
     shown = np.mean((low < tissue) & (tissue < high))
     return bool(spread < _LEAST_SHARE_OF_WINDOW * (high - low) or shown < _LEAST_TISSUE_IN_WINDOW)
+
+
+def _is_offset(scan: Scan, tissue: np.ndarray) -> bool:
+    """Whether it is CT with water at 1024. A window for bone would show that, all as bone."""
+    if np.median(tissue) < _STORED_OFFSET_HU / 2:
+        return False
+    return is_hounsfield(replace(scan, voxels=scan.voxels - np.float32(_STORED_OFFSET_HU)))
 
 
 def _check_size(loaded: LoadedScan, settings: Settings) -> None:
