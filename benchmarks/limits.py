@@ -17,7 +17,7 @@ from atlasweave.fusion.geodesic import geodesic_distance
 from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import Warp, warp_scan
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.learning.network import Examples, train_network
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.lanes import LANES, load, root, store
@@ -64,7 +64,7 @@ def unit_costs():
 
 def kernels():
     """Each with its work: how much, and of which kind."""
-    scan = Scan(RANDOM.integers(0, 256, [SIDE] * 3, np.uint8), Grid.regular([SIDE] * 3, 1))
+    scan = ByteImage(RANDOM.integers(0, 256, [SIDE] * 3, np.uint8), Grid.regular([SIDE] * 3, 1))
     voxels, cells = SIDE**3, [SIDE // 2] * 3
     comparer = CellComparer(self_similarity(scan), np.full(3, 2), np.ones(3, int))
     moving = RANDOM.integers(0, 256, [SIDE + 2] * 3 + [16], np.uint8)

@@ -12,7 +12,7 @@ import sys
 from importlib.metadata import version
 from pathlib import Path
 
-_HELPERS = {"ants", "common", "forest_common", "patch_common", "run"}
+_HELPERS = {"ants", "cluster", "common", "forest_common", "patch_common", "run"}
 """Every other script of this folder is a benchmark, which takes `DATA --cache WORK`."""
 
 

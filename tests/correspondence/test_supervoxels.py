@@ -9,7 +9,7 @@ from scipy.ndimage import find_objects, label
 from atlasweave.correspondence import supervoxels
 from atlasweave.correspondence.supervoxels import Supervoxels, slic
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import use_threads
 
@@ -80,7 +80,7 @@ def test_neither_threads_nor_intensity_scale_matter():
 
 def test_centres_samples_and_majorities():
     voxels, _ = blobs((12, 14, 16))
-    supervoxels = Supervoxels.of(Scan(voxels, Grid.regular(voxels.shape, (2, 1, 1), 5)), 6)
+    supervoxels = Supervoxels.of(ByteImage(voxels, Grid.regular(voxels.shape, (2, 1, 1), 5)), 6)
     numbers = np.arange(len(supervoxels.sizes))
     centres = ndimage.center_of_mass(np.ones(voxels.shape), supervoxels.indices, numbers)
     np.testing.assert_allclose(supervoxels.centres_mm, supervoxels.grid.to_mm(centres))

@@ -4,10 +4,10 @@ from scipy.ndimage import distance_transform_edt
 
 from atlasweave.fusion.context import eroded, nearness, spatial_context
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import OUTSIDE, LabelMap, Scan
+from atlasweave.image.volumes import OUTSIDE, ByteImage, LabelMap
 
 GRID = Grid.regular((10, 24, 40), (2, 1, 1))
-FLAT = Scan(np.zeros(GRID.shape, np.uint8), GRID)
+FLAT = ByteImage(np.zeros(GRID.shape, np.uint8), GRID)
 
 
 def blocks(*indices):
@@ -28,7 +28,7 @@ def test_euclidean_context_is_the_distance_from_the_eroded_structure():
 
 
 def test_an_edge_lengthens_geodesic_distances_behind_it():
-    stepped = Scan(np.where(np.indices(GRID.shape)[2] > 13, 100, 0).astype(np.uint8), GRID)
+    stepped = ByteImage(np.where(np.indices(GRID.shape)[2] > 13, 100, 0).astype(np.uint8), GRID)
     flat, edged = (
         spatial_context(scan, blocks(1), reach_mm=20, erosion_mm=1, gamma=0.2).distances[5, 12]
         for scan in (FLAT, stepped)

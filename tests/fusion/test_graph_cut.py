@@ -6,7 +6,7 @@ import pytest
 from atlasweave.fusion.graph_cut import face_contrast, graph_cut
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 
 
 def soft(chances, grid):
@@ -30,7 +30,7 @@ def test_no_expansion_lowers_the_energy_and_two_labels_reach_the_optimum(seed, c
     rng = np.random.default_rng(seed)
     grid = Grid.regular(rng.permutation([2, 2, 3]), rng.uniform(1, 3, 3))
     chances = np.moveaxis(rng.dirichlet(np.ones(count), grid.shape), 3, 0)
-    scan = Scan(rng.integers(0, 256, grid.shape, np.uint8), grid)
+    scan = ByteImage(rng.integers(0, 256, grid.shape, np.uint8), grid)
     smoothness = rng.uniform(0.2, 1.5)
     found = graph_cut(soft(chances, grid), scan, smoothness=smoothness).voxels.astype(int)
     subsets = np.array(list(product((0, 1), repeat=12))).reshape(-1, *grid.shape)
@@ -44,7 +44,7 @@ def test_a_vague_boundary_moves_to_the_visible_edge_and_a_speck_goes():
     along = np.indices(grid.shape)[2]
     inside = np.interp(along, [4, 5, 13, 14], [0, 0.45, 0.55, 1])
     inside[2, 2, 1] = 0.7
-    scan = Scan(np.where(along >= 12, 200, 0).astype(np.uint8), grid)
+    scan = ByteImage(np.where(along >= 12, 200, 0).astype(np.uint8), grid)
     found = graph_cut(soft([1 - inside, inside], grid), scan, smoothness=1)
     np.testing.assert_array_equal(found.voxels, along >= 12)
 
@@ -54,6 +54,6 @@ def test_certain_labels_are_kept(fill):
     grid = Grid.regular((3, 3, 3), 1)
     inside = np.full(grid.shape, fill)
     inside[1, 1, 1] = 1
-    scan = Scan(np.zeros(grid.shape, np.uint8), grid)
+    scan = ByteImage(np.zeros(grid.shape, np.uint8), grid)
     found = graph_cut(soft([1 - inside, inside], grid), scan, smoothness=50)
     np.testing.assert_array_equal(found.voxels, inside)
