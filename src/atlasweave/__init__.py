@@ -5,7 +5,7 @@
 >>> atlasweave.segment(library, "scans", "results")  # doctest: +SKIP
 """
 
-lazy from atlasweave.api.libraries import add, build, check, info, remove
+lazy from atlasweave.api.libraries import add, build, check, info, remove, rename
 lazy from atlasweave.api.matching import match
 lazy from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
 lazy from atlasweave.api.segmenting import segment
@@ -27,5 +27,6 @@ __all__ = [
     "info",
     "match",
     "remove",
+    "rename",
     "segment",
 ]

@@ -2,17 +2,22 @@ import json
 import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pytest
 
 import atlasweave
 from atlasweave import InputError
+from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import UNANNOTATED, LabelMap, Scan, Structure
+from atlasweave.library import store
 from atlasweave.library.arrays import load_arrays, save_arrays
 from atlasweave.library.atlas import Atlas
-from atlasweave.library.store import open_library, reading, store_atlas
+from atlasweave.library.inventory import store_atlas
+from atlasweave.library.library import Learned, Library
+from atlasweave.library.store import open_library, publish, reading, writing
 from atlasweave.runtime.hashes import fingerprint
 
 
@@ -21,7 +26,7 @@ def atlas(tmp_path):
     grid = Grid.regular((4, 5, 6), (1, 2, 3))
     voxels = np.random.default_rng(0).random(grid.shape, np.float32)
     labels = np.array([0, 17, 614454277], np.uint32)[(voxels * 3).astype(int)]
-    folder = store_atlas(tmp_path, Scan(voxels, grid), LabelMap(labels, grid))
+    folder = store_atlas(tmp_path, Scan(voxels, grid), Annotation(LabelMap(labels, grid)))
     return Atlas("one", folder, (614454277, 5, 17))
 
 
@@ -46,6 +51,56 @@ def test_an_atlas_gives_back_its_voxels_and_the_librarys_indices(atlas):
     assert atlas.ids == (17, 614454277) and atlas.indices == (3, 1)
 
 
+def test_channels_partial_annotations_overlaps_and_subjects_come_back(quick_library, tmp_path):
+    grid, folder = Grid.regular((4, 5, 6), (1, 2, 3)), tmp_path / "new"
+    first, second = np.random.default_rng(0).random((2, *grid.shape), np.float32)
+    scan = Scan(first, grid, "MR", (second,))
+    values = np.array([0, 2, 70000, 9], np.uint32)[(first * 4).astype(int)]
+    annotation = Annotation(LabelMap(values, grid), second > 0.3, absent_ids=(4,))
+    structures = (
+        Structure(2, "liver", (1, 2, 3), aliases=("Leber",), overlap_values=(9,)),
+        Structure(4, "gallbladder"),
+        Structure(70000, "target", overlap_values=(9,)),
+    )
+    with writing(folder, create=True):
+        stored = store_atlas(folder, scan, annotation)
+        atlas = Atlas("caf\udce9", stored, label_values(structures), "ann", "model", added=True)
+        learned = Learned({"x": np.arange(3)}, {atlas.name: {70000: np.float32(0.5)}})
+        written = Library((atlas,), structures, open_library(quick_library).settings, learned)
+        publish(folder, written, edition=1)
+
+    library = open_library(folder)
+    assert library.fingerprint == written.fingerprint
+    assert library.structures == structures and structures[0].values == {2, 9}
+    assert library.learned.atlas_dice == learned.atlas_dice
+    atlas = pickle.loads(pickle.dumps(library.atlases[0]))
+    assert (atlas.subject, atlas.labelled_by, atlas.added) == ("ann", "model", True)
+    assert atlas.scan().modality == "MR"
+    assert np.array_equal(atlas.scan().channels, [first.T, second.T])
+    assert np.array_equal(atlas.annotation().labels.voxels, values.T)
+    assert np.array_equal(atlas.annotation().annotated, second.T > 0.3)
+    assert atlas.annotation().absent_ids == (4,)
+    indices = np.array([0, 1, 3, 4])[(first * 4).astype(int)]
+    assert np.array_equal(atlas.labels().voxels, np.where(second > 0.3, indices, UNANNOTATED).T)
+
+    others = [
+        (replace(scan, modality="CT"), annotation),
+        (replace(scan, further_channels=()), annotation),
+        (scan, replace(annotation, annotated=None)),
+        (scan, replace(annotation, absent_ids=())),
+    ]
+    assert len({stored, *(store_atlas(folder, *other) for other in others)}) == 5
+
+
+def test_a_setting_that_a_later_release_adds_takes_its_default(quick_library, monkeypatch):
+    @dataclass(frozen=True)
+    class LaterSettings(store.Settings):
+        patch_mm: float = 3.0
+
+    monkeypatch.setattr(store, "Settings", LaterSettings)
+    assert open_library(quick_library).settings.patch_mm == 3.0
+
+
 def test_arrays_of_any_kind_come_back_equal_and_writable(tmp_path):
     arrays = {
         "empty": np.zeros((0, 3)),
@@ -68,8 +123,8 @@ def test_a_fingerprint_depends_on_values_and_shape_but_not_on_memory_order():
 def test_derived_arrays_are_computed_once_across_threads_and_processes(atlas):
     calls = []
 
-    def ask(own):
-        return own.derived("sum", 1, lambda: calls.append(1) or {"x": np.arange(3)})["x"].tolist()
+    def ask(atlas):
+        return atlas.derived("sum", 1, lambda: calls.append(1) or {"x": np.arange(3)})["x"].tolist()
 
     with ThreadPoolExecutor(4) as pool:
         assert list(pool.map(ask, [atlas] * 8)) == [[0, 1, 2]] * 8
@@ -136,7 +191,7 @@ def test_a_damaged_atlas_can_be_removed(quick_library):
 
 
 def test_a_newer_library_is_neither_read_nor_replaced(quick_library, phantom_dataset):
-    (quick_library / "library.json").write_text('{"format_version": 2}')
+    (quick_library / "library.json").write_text('{"format_version": 3}')
     for verb in (
         lambda: atlasweave.info(quick_library),
         lambda: atlasweave.remove(quick_library, "phantom00"),

@@ -6,6 +6,7 @@ import pytest
 
 import atlasweave
 from atlasweave import InputError
+from atlasweave.formats import scans
 from atlasweave.library.store import open_library
 from atlasweave.library.summary import outliers
 
@@ -51,6 +52,41 @@ def test_bad_data_is_refused_before_anything_is_written(quick, phantom_dataset, 
     with pytest.raises(InputError, match=r"(?s)phantom00.*phantom01"):
         atlasweave.build(dataset, tmp_path / "library")
     assert not (tmp_path / "library").exists()
+
+
+def test_a_case_that_cannot_be_read_leaves_nothing_behind(quick_library, phantom_dataset, tmp_path):
+    dataset = shutil.copytree(phantom_dataset, tmp_path / "dataset")
+    _, (labels, affine) = arrays_of(dataset, "phantom00")
+    nibabel.Nifti1Image(labels % 8, affine).to_filename(dataset / "labelsTr/phantom00.nii.gz")
+    for path in ("imagesTr/phantom01.nii.gz", "labelsTr/phantom03.nii.gz"):
+        (dataset / path).write_bytes(b"")
+    before = sorted(quick_library.rglob("*"))
+    for folder in (tmp_path / "new", quick_library):
+        with pytest.raises(InputError, match=r"(?s)phantom01.*phantom03"):
+            atlasweave.build(dataset, folder)
+    assert not (tmp_path / "new").exists()
+    assert sorted(quick_library.rglob("*")) == before
+
+
+def test_build_reads_each_file_once(quick, phantom_dataset, tmp_path, monkeypatch):
+    opened = []
+
+    def open_nibabel(path, real=scans.open_nibabel):
+        opened.append(path)
+        return real(path)
+
+    monkeypatch.setattr(scans, "open_nibabel", open_nibabel)
+    atlasweave.build(phantom_dataset, tmp_path / "library")
+    assert sorted(opened) == sorted(phantom_dataset.glob("*Tr/*"))
+
+
+def test_atlases_keep_the_modality_that_the_data_set_states(
+    quick_library, phantom_dataset, tmp_path
+):
+    dataset = shutil.copytree(phantom_dataset, tmp_path / "dataset")
+    (dataset / "dataset.json").write_text('{"modality": {"0": "CT"}}')
+    atlasweave.build(dataset, quick_library)
+    assert {atlas.scan().modality for atlas in open_library(quick_library).atlases} == {"CT"}
 
 
 def test_build_leaves_other_folders_alone(quick, phantom_dataset, tmp_path):

@@ -1,6 +1,7 @@
 """Making, changing and describing libraries."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 
 from atlasweave.api.common import (
     PathLike,
@@ -17,18 +18,14 @@ from atlasweave.formats.datasets import Dataset, LoadedCase
 from atlasweave.formats.files import name_of
 from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.image.volumes import Structure
-from atlasweave.library.store import reading
+from atlasweave.library.library import Library
 from atlasweave.library.summary import LibraryInfo, summarise
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.runtime.threads import thread_map
-from atlasweave.workflows.build import (
-    add_atlas,
-    build_library,
-    checked_dataset,
-    checked_pairs,
-    remove_atlas,
-)
+from atlasweave.workflows.build import build_library, checked_pairs, opened_dataset
+from atlasweave.workflows.changes import add_atlas, remove_atlas, rename_structure
+from atlasweave.workflows.migration import current_library
 
 
 def check(
@@ -70,24 +67,33 @@ def build(
     names
         Structures' names by label id, in place of those that the data set gives.
     overwrite
-        Learn again even if nothing has changed, and drop atlases that the data set lacks.
+        Learn again even if nothing has changed, and drop all that the data set lacks: other
+        atlases, replacements for its own, and new names of structures.
     """
     options, seed = ReadOptions(channel, series, same_grid), checked_seed(seed)
     named = tuple(Structure(int(label), name) for label, name in (names or {}).items() if label)
     folder = as_path(output)
     cases: Dataset | Mapping[str, LoadedCase]
+    notes: list[str] = []
     with working(threads, scheduler, progress):
         if isinstance(dataset, Mapping):
             pairs = {checked_name(n): tuple(map(as_source, pair)) for n, pair in dataset.items()}
-            cases, notes = checked_pairs(pairs, options, named)
+            cases, warnings = checked_pairs(pairs, options, named)
+            notes += warnings
         elif is_path(dataset):
-            cases, notes = checked_dataset(as_path(dataset), options)
+            cases = opened_dataset(as_path(dataset), options)
         else:
             raise InputError("A data set is a path, or a mapping from names to (image, labels).")
         library = build_library(
-            cases, folder, options=options, named=named, seed=seed, overwrite=overwrite
+            cases,
+            folder,
+            options=options,
+            named=named,
+            seed=seed,
+            overwrite=overwrite,
+            warn=notes.extend,
         )
-    return summarise(folder, library, notes)
+    return summarise(folder, library, tuple(notes))
 
 
 def add(
@@ -96,6 +102,7 @@ def add(
     labels: Source,
     *,
     name: str | None = None,
+    subject: str | None = None,
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -106,7 +113,8 @@ def add(
 ) -> LibraryInfo:
     """Add a labelled scan to a library, and refresh the corrector and the expected Dice.
 
-    `name` defaults to the image file's. `overwrite` replaces an atlas of that name.
+    `name` defaults to the image file's. `overwrite` replaces an atlas of that name. Atlases of
+    one `subject` are never labelled from each other.
     """
     if name is None and not is_path(image):
         raise InputError("An image in memory has no name. Give the new atlas one with name=.")
@@ -114,7 +122,13 @@ def add(
     folder, options = as_path(library), ReadOptions(channel, series, same_grid)
     with working(threads, scheduler, progress):
         changed, notes = add_atlas(
-            folder, name, as_source(image), as_source(labels), options=options, overwrite=overwrite
+            folder,
+            name,
+            as_source(image),
+            as_source(labels),
+            subject=subject,
+            options=options,
+            overwrite=overwrite,
         )
     return summarise(folder, changed, notes)
 
@@ -132,8 +146,39 @@ def remove(
         return summarise(as_path(library), remove_atlas(as_path(library), name))
 
 
-def info(library: PathLike, *, threads: int | None = None) -> LibraryInfo:
+def rename(
+    library: PathLike,
+    structure: str | int,
+    name: str,
+    *,
+    threads: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress = False,
+) -> LibraryInfo:
+    """Give a structure, picked by its name or id, a new name. Nothing is learned again."""
+    with working(threads, scheduler, progress):
+        return summarise(as_path(library), rename_structure(as_path(library), structure, name))
+
+
+def info(
+    library: PathLike,
+    *,
+    threads: int | None = None,
+    scheduler: Scheduler = None,
+    progress: Progress = False,
+) -> LibraryInfo:
     """Describe a library, after checking its atlases and what it has learned for damage."""
-    with working(threads, None, False), reading(as_path(library)) as opened:
+    with working(threads, scheduler, progress), current_library(as_path(library)) as opened:
         thread_map(lambda atlas: atlas.verify(thorough=True), opened.atlases)
         return summarise(as_path(library), opened)
+
+
+@contextmanager
+def opened_library(
+    library: PathLike, threads: int | None, scheduler: Scheduler, progress: Progress
+) -> Iterator[Library]:
+    """A library to read. If it must learn again first, it does so with the caller's resources."""
+    with ExitStack() as stack:
+        with working(threads, scheduler, progress):
+            opened = stack.enter_context(current_library(as_path(library)))
+        yield opened

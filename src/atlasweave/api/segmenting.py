@@ -6,10 +6,10 @@ from operator import index
 from pathlib import Path
 
 from atlasweave.api.common import PathLike, Progress, as_path, checked_seed, working
+from atlasweave.api.libraries import opened_library
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
 from atlasweave.formats.scans import ReadOptions, Source
-from atlasweave.library.store import reading
 from atlasweave.methods.registry import (
     DEFAULT_METHOD,
     DEFAULT_PRESET,
@@ -78,7 +78,7 @@ def segment(
     read = ReadOptions(channel, series, same_grid)
     folder = None if output is None else as_path(output).absolute()
     extras = _extra_formats(formats, folder)
-    with reading(as_path(library)) as opened:
+    with opened_library(library, threads, scheduler, progress) as opened:
         requests = requests_for(scans, folder, read, rough=start, landmarks=landmarks)
         chosen = choose_method(method, preset=preset, options=options)
         if not (chosen.takes_help or (start is None and landmarks is None)):

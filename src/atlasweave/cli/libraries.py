@@ -65,7 +65,7 @@ def remove(
     _describe(atlasweave.remove(library, name, **shared))
 
 
-@o.with_shared_options(reading=False, ignoring=("seed", "scheduler", "progress"))
+@o.with_shared_options(reading=False, ignoring=("seed",))
 def info(library: o.Library, **shared: Any) -> None:
     """Describe a library, and check it for damage."""
     _describe(atlasweave.info(library, **shared))

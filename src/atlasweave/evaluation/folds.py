@@ -1,13 +1,13 @@
 """Splitting atlases so that nobody is on both sides."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from atlasweave.formats.files import folded
 from atlasweave.library.atlas import Atlas
+from atlasweave.library.subjects import grouped_by_subject
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.threads import thread_map
 
 LEAVE_ONE_OUT = 0
 
@@ -16,16 +16,10 @@ Groups = list[tuple[str, ...]]
 
 
 def same_person(atlases: Sequence[Atlas], subjects: Mapping[str, str | None]) -> Groups:
-    """Join the atlases that share a subject or a scan, directly or through others."""
-    groups: list[tuple[set[object], list[str]]] = []
-    for atlas, scan in zip(atlases, thread_map(Atlas.scan_fingerprint, atlases), strict=True):
-        subject = subjects.get(atlas.name)
-        marks: set[object] = {scan, folded(subject)} if subject else {scan}
-        related = [group for group in groups if group[0] & marks]
-        groups = [group for group in groups if not group[0] & marks]
-        names = [atlas.name, *(name for _, own in related for name in own)]
-        groups.append((marks.union(*(own for own, _ in related)), names))
-    return sorted(tuple(sorted(names)) for _, names in groups)
+    """The names of each subject's atlases, given the subjects that the data set states."""
+    stated = [replace(atlas, subject=subjects.get(atlas.name)) for atlas in atlases]
+    groups = grouped_by_subject(stated)
+    return sorted(tuple(sorted(atlas.name for atlas in group)) for group in groups)
 
 
 def split(people: Groups, count: int, *, seed: int) -> Groups:

@@ -3,16 +3,22 @@
 import hashlib
 import os
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from atlasweave.formats.datasets import Case, Dataset, paired, survey_dataset
+from atlasweave.formats.datasets import (
+    Case,
+    Dataset,
+    LoadedCase,
+    paired,
+    read_case_scan,
+    survey_dataset,
+)
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import MAX_IDS, label_ids, read_labels
-from atlasweave.formats.scans import DEFAULTS, ReadOptions, read_scan
+from atlasweave.formats.scans import DEFAULTS, ReadOptions
 from atlasweave.formats.structures import ignore_id, structures_for
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan
@@ -32,7 +38,9 @@ class Problem:
 
 
 @dataclass
-class _Findings:
+class Findings:
+    """What one case shows."""
+
     problems: list[Problem] = field(default_factory=list)
     fingerprint: str = ""
     ids: frozenset[int] = frozenset()
@@ -41,9 +49,9 @@ class _Findings:
 
 def fingerprint(scan: Scan) -> str:
     """Equal for the same voxel values, whatever the name, format, axis order or origin."""
-    orientation = Orientation.of(scan.grid).turn(scan.voxels)
-    digest = hashlib.sha256(repr(orientation.shape).encode())
-    for plane in orientation:
+    voxels = Orientation.of(scan.grid).turn(scan.voxels)
+    digest = hashlib.sha256(repr(voxels.shape).encode())
+    for plane in voxels:
         digest.update(np.add(plane, 0, dtype=np.float32, order="C").data)  # -0 becomes 0
     return digest.hexdigest()
 
@@ -52,15 +60,19 @@ def check_dataset(
     dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS
 ) -> list[Problem]:
     """Read every case, and list the errors and then the warnings."""
-    problems: list[Problem] = []
+    refusals: list[Refusal] = []
     if not isinstance(dataset, Dataset):
         try:
             dataset, refusals = survey_dataset(Path(dataset), options)
         except Refusal as refusal:
             return [_error(refusal)]
-        problems += map(_error, refusals)
-    findings = tracked_map("Checking", partial(_examine, dataset, options), dataset.cases)
-    problems += [problem for found in findings for problem in found.problems]
+    findings = tracked_map("Checking", lambda c: examine(dataset, options, c)[0], dataset.cases)
+    return [*map(_error, refusals), *problems_in(dataset, findings)]
+
+
+def problems_in(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
+    """Those of each case and those between cases, errors first."""
+    problems = [problem for found in findings for problem in found.problems]
     for check in (_duplicates, _missing_structures, _doubtful_names):
         problems += check(dataset, findings)
     return sorted(problems, key=lambda problem: problem.severity)
@@ -70,11 +82,14 @@ def _error(refusal: Refusal) -> Problem:
     return Problem("error", refusal.file, refusal.problem, refusal.fix)
 
 
-def _examine(dataset: Dataset, options: ReadOptions, case: Case) -> _Findings:
-    found, scan = _Findings(), None
+def examine(
+    dataset: Dataset, options: ReadOptions, case: Case
+) -> tuple[Findings, LoadedCase | None]:
+    """Read a case, and return it too unless it has an error."""
+    found, scan, loaded = Findings(), None, None
     accept = "Check that this is as you meant it"
     try:
-        scan = read_scan(case.image, options)
+        scan = read_case_scan(dataset, case, options)
         found.fingerprint = fingerprint(scan.scan)
         found.problems += [Problem("warning", scan.name, note, accept) for note in scan.notes]
     except Refusal as refusal:
@@ -82,16 +97,16 @@ def _examine(dataset: Dataset, options: ReadOptions, case: Case) -> _Findings:
     try:
         labels = read_labels(case.labels, options, on=scan, known=dataset.structures)
         if scan:
-            paired(scan, labels, dataset.structures)
+            loaded = paired(scan, labels, dataset.structures)
         found.by_name = bool(labels.structures)
         found.ids = frozenset(label_ids(labels.labels.voxels).tolist())
         found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
     except Refusal as refusal:
         found.problems.append(_error(refusal))
-    return found
+    return found, loaded
 
 
-def _duplicates(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+def _duplicates(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     first: dict[str, Case] = {}
     problems = []
     for case, found in zip(dataset.cases, findings, strict=True):
@@ -102,7 +117,7 @@ def _duplicates(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
     return problems
 
 
-def _missing_structures(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+def _missing_structures(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     ids = frozenset().union(*(found.ids for found in findings))
     if len(ids) > MAX_IDS:
         problem = f"has {len(ids):,} different labels in all, over the limit of {MAX_IDS:,}"
@@ -117,7 +132,7 @@ def _missing_structures(dataset: Dataset, findings: list[_Findings]) -> list[Pro
     return problems
 
 
-def _doubtful_names(dataset: Dataset, findings: list[_Findings]) -> list[Problem]:
+def _doubtful_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     ids = frozenset().union(*(found.ids for found in findings))
     names = {structure.id: structure.name for structure in dataset.structures}
     doubts = {}

@@ -1,6 +1,5 @@
 """One labelled scan, in a folder of plain arrays."""
 
-import json
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -9,17 +8,20 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
-from typing import Any
+from typing import Annotated, Any, Literal
 from zipfile import BadZipFile, ZipFile
 
 import numpy as np
+from msgspec import Meta, Struct
 
 from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.labels import label_ids
+from atlasweave.image.annotation import Annotation
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.volumes import UNANNOTATED, LabelMap, Modality, Scan
 from atlasweave.library.arrays import UNREADABLE, Arrays, StoredArray, save_arrays, verified
+from atlasweave.library.documents import decoded, encoded
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
@@ -28,37 +30,77 @@ __all__ = ["Arrays", "Atlas"]
 
 DERIVED = "derived"
 
-_FACTS = "atlas.json"
+_DESCRIPTION = "atlas.json"
 _ORIGINAL = "original.npz"
+
+type Labeller = Literal["person", "model"]
+
+_Row = tuple[float, float, float, float]
+
+
+class _Description(Struct, frozen=True):
+    """`atlas.json`. The defaults describe an atlas of format 1."""
+
+    shape: tuple[int, int, int]
+    affine: tuple[_Row, _Row, _Row, _Row]
+    ids: tuple[int, ...]
+    """The label value that each stored index stands for, starting with the background's."""
+    modality: Modality | None = None
+    channels: Annotated[int, Meta(ge=1)] = 1
+    absent_ids: tuple[int, ...] = ()
+    is_fully_annotated: bool = True
 
 
 @dataclass(frozen=True, eq=False)
 class Atlas:
-    """The original voxels, labels and geometry, and whatever methods derive from them."""
+    """A scan and its annotation as they were given, and whatever methods derive from them."""
 
     name: str
     folder: Path
     structure_ids: tuple[int, ...]
-    """The library's label ids, in the order of its structure indices."""
+    """The library's label values, in the order of their indices."""
+    subject: str | None = None
+    labelled_by: Labeller = "person"
+    added: bool = False
+    """Whether it came by `add`, so that the library's data set may not hold it."""
     _stored: dict[str, dict[str, StoredArray]] = field(default_factory=dict, init=False, repr=False)
     _unsaved: dict[str, Arrays] = field(default_factory=dict, init=False, repr=False)
     _locks: dict[str, Lock] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets the atlas's address, and reads the rest from the shared disk."""
-        return Atlas, (self.name, self.folder.absolute(), self.structure_ids)
+        fields = self.structure_ids, self.subject, self.labelled_by, self.added
+        return Atlas, (self.name, self.folder.absolute(), *fields)
 
     @staticmethod
-    def write(folder: Path, scan: Scan, labels: LabelMap) -> None:
-        """Store a scan, and the user's label ids on the same grid."""
-        ids = label_ids(labels.voxels).astype(np.int64).tolist()
+    def write(folder: Path, scan: Scan, labels: Annotation | LabelMap) -> None:
+        """Fill a new folder with a scan, and the user's label values on the same grid."""
+        annotation = labels if isinstance(labels, Annotation) else Annotation(labels)
+        ids = label_ids(annotation.labels.voxels).astype(np.int64).tolist()
         turn = Orientation.of(scan.grid).turn
-        indices = to_indices(turn(labels.voxels), ids)
-        facts = {"shape": scan.grid.shape, "affine": scan.grid.affine.tolist(), "ids": [0, *ids]}
-        with published(folder) as draft:
-            draft.mkdir()
-            _save_npz(draft / _ORIGINAL, voxels=turn(scan.voxels), labels=indices)
-            (draft / _FACTS).write_text(json.dumps(facts), encoding="utf-8")
+        volumes = {_channel_name(n): turn(channel) for n, channel in enumerate(scan.channels)}
+        volumes["labels"] = to_indices(turn(annotation.labels.voxels), ids)
+        if annotation.annotated is not None:
+            volumes["annotated"] = turn(annotation.annotated)
+        rows, columns, slices = scan.grid.shape
+        description = _Description(
+            (rows, columns, slices),
+            scan.grid.affine.tolist(),
+            (0, *ids),
+            scan.modality,
+            len(scan.channels),
+            annotation.absent_ids,
+            annotation.annotated is None,
+        )
+        folder.mkdir(parents=True)
+        _save_npz(folder / _ORIGINAL, **volumes)
+        (folder / _DESCRIPTION).write_bytes(encoded(description))
+
+    def copy_to(self, folder: Path) -> None:
+        """Fill a new folder with the same atlas, less what was derived from it."""
+        folder.mkdir(parents=True)
+        for name in _ORIGINAL, _DESCRIPTION:
+            shutil.copyfile(self.folder / name, folder / name)
 
     @property
     def fingerprint(self) -> str:
@@ -66,35 +108,49 @@ class Atlas:
         return self.folder.name
 
     @cached_property
-    def _facts(self) -> tuple[Grid, tuple[int, ...]]:
-        with self._reading(_FACTS) as path:
-            facts = json.loads(path.read_text(encoding="utf-8"))
-            grid = Grid(tuple(facts["shape"]), np.array(facts["affine"], float).reshape(4, 4))
-            return grid, tuple(facts["ids"][1:])
+    def _description(self) -> _Description:
+        with self._reading(_DESCRIPTION) as path:
+            return decoded(path.read_bytes(), _Description)
 
     @cached_property
     def orientation(self) -> Orientation:
-        return Orientation.of(self._facts[0])
+        return Orientation.of(Grid(self._description.shape, np.array(self._description.affine)))
 
     @property
     def ids(self) -> tuple[int, ...]:
-        """The user's label ids that occur in this atlas."""
-        return self._facts[1]
+        """The user's label values that occur in this atlas."""
+        return self._description.ids[1:]
+
+    @property
+    def absent_ids(self) -> tuple[int, ...]:
+        """The structures that were looked for, and are not there."""
+        return self._description.absent_ids
 
     @cached_property
     def indices(self) -> tuple[int, ...]:
         """The structures that this atlas has labelled. It abstains on all others."""
-        with self._reading(_FACTS):
-            return tuple(self.structure_ids.index(own) + 1 for own in self.ids)
+        with self._reading(_DESCRIPTION):
+            return tuple(self.structure_ids.index(value) + 1 for value in self.ids)
 
     def scan(self) -> Scan:
-        """The original intensities, upright. Each call reads them from disk."""
-        return Scan(self._original("voxels"), self.orientation.grid)
+        """The original intensities, in canonical orientation. Each call reads them from disk."""
+        names = map(_channel_name, range(self._description.channels))
+        first, *further = map(self._original, names)
+        return Scan(first, self.orientation.grid, self._description.modality, tuple(further))
+
+    def annotation(self) -> Annotation:
+        """The user's label values, likewise."""
+        values = np.array(self._description.ids, np.min_scalar_type(max(self._description.ids)))
+        labels = LabelMap(values[self._original("labels")], self.orientation.grid)
+        annotated = None if self._description.is_fully_annotated else self._original("annotated")
+        return Annotation(labels, annotated, self.absent_ids)
 
     def labels(self) -> LabelMap:
-        """Structure indices, upright. Each call reads them from disk."""
-        table = np.array([0, *self.indices], np.uint16)
-        return LabelMap(table[self._original("labels")], self.orientation.grid)
+        """Structure indices, likewise, with `UNANNOTATED` where nobody labelled."""
+        indices = np.array([0, *self.indices], np.uint16)[self._original("labels")]
+        if not self._description.is_fully_annotated:
+            indices[~self._original("annotated")] = UNANNOTATED
+        return LabelMap(indices, self.orientation.grid)
 
     def scan_fingerprint(self) -> bytes:
         """The same for copies of a scan, whatever their labels."""
@@ -109,6 +165,13 @@ class Atlas:
         with self._reading(_ORIGINAL) as path, ZipFile(path) as stored:
             if not self.ids or (thorough and stored.testzip()):
                 raise ValueError
+
+    def is_whole(self) -> bool:
+        try:
+            self.verify(thorough=True)
+        except InputError:
+            return False
+        return True
 
     def derived(self, kind: str, recipe: object, compute: Callable[[], Arrays]) -> Arrays:
         """Arrays that are computed when first asked for, and then mapped from disk.
@@ -166,9 +229,13 @@ def to_indices(voxels: np.ndarray, ids: Sequence[int]) -> np.ndarray:
     known = np.array([0, *ids])
     order = np.argsort(known).astype(np.uint16)
     indices = np.zeros(voxels.shape, np.uint16)
-    for plane, own in zip(indices, voxels, strict=True):
-        plane[own != 0] = order[np.searchsorted(known[order], own[own != 0])]
+    for plane, values in zip(indices, voxels, strict=True):
+        plane[values != 0] = order[np.searchsorted(known[order], values[values != 0])]
     return indices
+
+
+def _channel_name(channel: int) -> str:
+    return f"channel{channel}" if channel else "voxels"
 
 
 def _save_npz(path: Path, **arrays: np.ndarray) -> None:

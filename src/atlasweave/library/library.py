@@ -1,6 +1,7 @@
 """A set of atlases, with what was learned from them."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 
@@ -8,6 +9,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.arrays import Arrays
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.settings import Settings
+from atlasweave.library.subjects import grouped_by_subject
 from atlasweave.runtime.hashes import digest, fingerprint
 
 
@@ -35,16 +37,13 @@ class Library:
     @property
     def labelled(self) -> dict[int, Structure]:
         """The structures that at least one atlas has, by index."""
-        indices = sorted({index for atlas in self.atlases for index in atlas.indices})
-        return {index: self.structures[index - 1] for index in indices}
+        values = {value for atlas in self.atlases for value in atlas.ids}
+        return {n: s for n, s in enumerate(self.structures, 1) if s.values & values}
 
-    @property
+    @cached_property
     def by_subject(self) -> list[tuple[Atlas, ...]]:
         """The atlases, in groups that must never vouch for each other."""
-        groups: dict[bytes, list[Atlas]] = {}
-        for atlas in self.atlases:
-            groups.setdefault(atlas.scan_fingerprint(), []).append(atlas)
-        return [tuple(group) for group in groups.values()]
+        return grouped_by_subject(self.atlases)
 
     @property
     def fingerprint(self) -> str:

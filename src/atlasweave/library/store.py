@@ -4,189 +4,216 @@ Atlases and learned arrays lie in folders that are named after their contents, s
 adds folders, switches the manifest, and deletes what no reader needs any more.
 """
 
-import json
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from msgspec import Struct, ValidationError, convert
+
 from atlasweave import __version__
-from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.image.annotation import label_values
 from atlasweave.library.arrays import UNREADABLE, load_arrays, save_arrays, verified
 from atlasweave.library.atlas import DERIVED, Atlas
+from atlasweave.library.documents import decoded, encoded
+from atlasweave.library.inventory import mark_as_unused, mark_as_used, unused_folders
 from atlasweave.library.library import Learned, Library
+from atlasweave.library.manifest import (
+    ATLASES,
+    FINGERPRINTS,
+    FORMAT_VERSION,
+    MANIFEST,
+    MARKER,
+    AtlasEntry,
+    Manifest,
+    ManifestError,
+    damaged,
+    is_library,
+    read_manifest,
+)
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.atomic import published, unfinished_in
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.hashes import fingerprint
-from atlasweave.runtime.locks import discard, exclusive, in_use
+from atlasweave.runtime.locks import LOCK_FILE, discard, exclusive, in_use
 
-FORMAT_VERSION = 1
-MANIFEST = "library.json"
-
-_ATLASES = "atlases"
 _LEARNED = "learned"
-_FINGERPRINTS = "[0-9a-f]" * 20
-_MARKER = ".atlasweave"
-"""Written first, so that an unfinished library can be told from somebody else's folder."""
+_CONDITIONS = "conditions"
+_DAMAGED_MANIFEST = "library.damaged.json"
 
 
-class NewerLibraryError(InputError):
-    """The library is whole, but this release must neither read nor replace it."""
+class LearnedArraysError(InputError):
+    """What the library has learned cannot be read."""
 
 
-def open_library(folder: Path, *, verify: bool = True) -> Library:
-    """Read a library. Without `verify`, its atlases may be damaged and nothing learned is read."""
-    manifest = _read_manifest(folder)
-    with _parsing(folder / MANIFEST):
-        structures = tuple(Structure(**_with_tuples(own)) for own in manifest["structures"])
-        ids = tuple(structure.id for structure in structures)
-        atlases = tuple(
-            Atlas(own["name"], _part(folder, _ATLASES, own["fingerprint"]), ids)
-            for own in manifest["atlases"]
-        )
-        settings = Settings(**_with_tuples(manifest["settings"]))
-        dice = {
-            name: {int(label): float(value) for label, value in scores.items()}
-            for name, scores in manifest["atlas_dice"].items()
-        }
-        learned_folder = _part(folder, _LEARNED, manifest["learned"])
-        if not atlases:
-            raise ValueError
-    if not verify:
-        return Library(atlases, structures, settings)
+class _Conditions(Struct):
+    """What the learned arrays are valid for. It is stored among them, under their checksums."""
+
+    settings: dict[str, Any]
+    label_values: tuple[int, ...]
+
+
+def open_library(folder: Path) -> Library:
+    """Read a library of the current format. `workflows.migration` opens those of any format."""
+    manifest = read_manifest(folder)
+    settings, learned = read_learned(folder, manifest)
+    atlases = manifest.stored_atlases(folder)
     for atlas in atlases:
         atlas.verify()
-    with _parsing(learned_folder):
-        return Library(atlases, structures, settings, Learned(load_arrays(learned_folder), dice))
+    return Library(atlases, manifest.structures, settings, learned)
+
+
+def read_learned(folder: Path, manifest: Manifest) -> tuple[Settings, Learned]:
+    """The settings and what was learned with them, unless the manifest was edited since."""
+    learned_folder = folder.absolute() / _LEARNED / manifest.learned
+    try:
+        arrays = dict(load_arrays(learned_folder))
+        conditions = decoded(arrays.pop(_CONDITIONS).tobytes(), _Conditions)
+    except PermissionError:
+        raise
+    except UNREADABLE as error:
+        raise LearnedArraysError(
+            f"{learned_folder}: the library is damaged, as this part of it cannot be read. "
+            "Restore it from a copy, or build it again."
+        ) from error
+    if edits := _edits(manifest, conditions):
+        raise InputError(
+            f"{folder / MANIFEST}: {edits[0]}. What the library has learned does not fit such an "
+            "edit. Undo it, or run `build` again, which derives the settings from the atlases."
+        )
+    try:
+        return convert(conditions.settings, Settings), Learned(arrays, manifest.atlas_dice)
+    except ValidationError as error:
+        raise damaged(folder, str(error)) from error
 
 
 @contextmanager
 def reading(folder: Path) -> Iterator[Library]:
     """The library as it is now, whatever writers do meanwhile."""
-    _read_manifest(folder)
+    read_manifest(folder)
     with in_use(folder):
         yield open_library(folder)
 
 
 @contextmanager
 def writing(folder: Path, *, create: bool = False) -> Iterator[None]:
-    """Become the only writer of a library, or of a folder that is to become one."""
+    """Become the only writer of a library, or of a folder that is to become one.
+
+    If the writer refuses its input, what it has stored so far is cleared away.
+    """
     if create:
         _refuse_unless_replaceable(folder)
     else:
-        _read_manifest(folder)
+        read_manifest(folder)
+    is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / _MARKER).touch()
-    with exclusive(folder):
-        yield
-
-
-def store_atlas(folder: Path, scan: Scan, labels: LabelMap) -> Path:
-    """Store an atlas under a library's folder, unless it is there already. Return its folder."""
-    voxels = (scan.voxels, labels.voxels)
-    # Files are mostly in Fortran order, in which this copies nothing.
-    own = _part(folder, _ATLASES, fingerprint(scan.grid.affine, *(array.T for array in voxels)))
-    if own.exists():
-        try:
-            Atlas("", own, ()).verify(thorough=True)
-            return own
-        except InputError:
-            shutil.rmtree(own)
+    (folder / MARKER).touch()
     try:
-        Atlas.write(own, scan, labels)
-    except OSError:
-        if not own.exists():  # else the same scan, under another name, was stored meanwhile
-            raise
-    return own
+        with exclusive(folder), _clearing_after_refusal(folder):
+            yield
+    except InputError:
+        if is_new:
+            _remove_if_bare(folder)
+        raise
 
 
-def publish(folder: Path, library: Library) -> None:
-    """Make `library`, whose atlases are stored there, the folder's contents. Needs `writing`."""
-    learned = _part(folder, _LEARNED, library.learned.fingerprint)
-    try:
-        verified(learned)
-    except UNREADABLE:
-        shutil.rmtree(learned, ignore_errors=True)
-        with published(learned) as draft:
-            save_arrays(draft, library.learned.arrays)
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "written_by": __version__,
-        "structures": [asdict(structure) for structure in library.structures],
-        "settings": asdict(library.settings),
-        "atlases": [{"name": own.name, "fingerprint": own.fingerprint} for own in library.atlases],
-        "learned": learned.name,
-        "atlas_dice": {
-            name: {str(label): float(value) for label, value in scores.items()}
-            for name, scores in library.learned.atlas_dice.items()
-        },
-    }
+def publish(folder: Path, library: Library, edition: int, earlier: Iterable[Atlas] = ()) -> None:
+    """Make `library`, whose atlases are stored there, the folder's contents. Needs `writing`.
+
+    Those of the `earlier` atlases that it lacks are deleted. No other atlas ever is.
+    """
+    settings = decoded(encoded(library.settings), dict[str, Any])
+    manifest = Manifest(
+        FORMAT_VERSION,
+        written_by=__version__,
+        edition=edition,
+        structures=library.structures,
+        settings=settings,
+        atlases=tuple(map(AtlasEntry.of, library.atlases)),
+        learned=_store_learned(
+            folder, library.learned, _Conditions(settings, label_values(library.structures))
+        ),
+        atlas_dice=library.learned.atlas_dice,
+    )
+    mark_as_used(library)
+    mark_as_unused({atlas.folder for atlas in earlier} - {a.folder for a in library.atlases})
+    _set_aside_damaged_manifest(folder)
     with published(folder / MANIFEST) as draft:
-        draft.write_text(json.dumps(manifest, indent=1), encoding="utf-8")
-    needed = {learned.name, *(atlas.fingerprint for atlas in library.atlases)}
-    stores = folder / _ATLASES, folder / _LEARNED
-    parts = [part for store in stores for part in store.glob(_FINGERPRINTS)]
-    unfinished = unfinished_in(folder, *stores, *(own.folder / DERIVED for own in library.atlases))
-    discard(folder, [*unfinished, *(part for part in parts if part.name not in needed)])
+        draft.write_bytes(encoded(manifest))
+    stores = folder / ATLASES, folder / _LEARNED
+    atlas_folders = [atlas.folder for atlas in library.atlases]
+    unfinished = unfinished_in(
+        folder, *stores, *atlas_folders, *(f / DERIVED for f in atlas_folders)
+    )
+    outdated = [p for p in (folder / _LEARNED).glob(FINGERPRINTS) if p.name != manifest.learned]
+    discard(folder, [*unfinished, *outdated, *unused_folders(folder)])
 
 
-def _read_manifest(folder: Path) -> dict[str, Any]:
-    if not (folder / MANIFEST).exists():
-        if (folder / _MARKER).exists():
-            raise InputError(f"{folder}: this library is unfinished. Run its `build` again.")
-        if folder.is_file():
-            raise InputError(
-                f"{folder}: not a library, but a file. Give the library's folder first."
-            )
-        cause = f"it has no {MANIFEST}" if folder.exists() else "there is no such folder"
-        raise InputError(f"{folder}: not a library, as {cause}. Make one with `atlasweave build`.")
-    with _parsing(folder / MANIFEST):
-        manifest = json.loads((folder / MANIFEST).read_text(encoding="utf-8"))
-        is_newer = manifest["format_version"] > FORMAT_VERSION
-    if is_newer:
-        raise NewerLibraryError(
-            f"{folder}: this library is from a newer release of atlasweave (format version "
-            f"{manifest['format_version']}; this release reads up to {FORMAT_VERSION}). "
-            "Upgrade atlasweave, or build the library again in another folder."
-        )
-    return manifest
+def _store_learned(folder: Path, learned: Learned, conditions: _Conditions) -> str:
+    stored = Learned({**learned.arrays, _CONDITIONS: np.frombuffer(encoded(conditions), np.uint8)})
+    learned_folder = folder / _LEARNED / stored.fingerprint
+    try:
+        verified(learned_folder)
+    except UNREADABLE:
+        shutil.rmtree(learned_folder, ignore_errors=True)
+        with published(learned_folder) as draft:
+            save_arrays(draft, stored.arrays)
+    return learned_folder.name
+
+
+def _set_aside_damaged_manifest(folder: Path) -> None:
+    """It may hold names that somebody typed."""
+    if (folder / MANIFEST).exists():
+        try:
+            read_manifest(folder)
+        except ManifestError:
+            with published(folder / _DAMAGED_MANIFEST) as draft:
+                shutil.copyfile(folder / MANIFEST, draft)
+
+
+def _edits(manifest: Manifest, conditions: _Conditions) -> list[str]:
+    def shown(settings: dict[str, Any], name: str) -> str:
+        return " ".join(encoded(settings[name]).decode().split()) if name in settings else "absent"
+
+    now, then = manifest.settings, conditions.settings
+    edits = [
+        f"the setting {name} was {shown(then, name)}, and is now {shown(now, name)}"
+        for name in then | now
+        if now.get(name) != then.get(name)
+    ]
+    if label_values(manifest.structures) != conditions.label_values:
+        edits.append("the structures' ids or their order were changed")
+    return edits
 
 
 def _refuse_unless_replaceable(folder: Path) -> None:
-    try:
-        _read_manifest(folder)
-    except NewerLibraryError:
-        raise
-    except InputError:
-        is_empty = not folder.is_file() and not any(folder.glob("[!.]*"))
-        if not (is_empty or (folder / _MARKER).exists()):
-            raise InputError(
-                f"{folder}: it exists and is not a library. Name a new or empty folder with -o."
-            ) from None
+    with suppress(ManifestError):
+        if (folder / MANIFEST).exists():
+            read_manifest(folder)  # refuses a newer format
+            return
+    if folder.is_file() or (any(folder.glob("[!.]*")) and not is_library(folder)):
+        raise InputError(
+            f"{folder}: it exists and is not a library. Name a new or empty folder with -o."
+        )
 
 
 @contextmanager
-def _parsing(path: Path) -> Iterator[None]:
+def _clearing_after_refusal(folder: Path) -> Iterator[None]:
     try:
         yield
-    except PermissionError:
+    except InputError:
+        listed: set[str] = set()
+        with suppress(ManifestError):
+            listed = {entry.fingerprint for entry in read_manifest(folder).atlases}
+        discard(folder, [path for path in unused_folders(folder) if path.name not in listed])
         raise
-    except UNREADABLE as error:
-        raise InputError(
-            f"{path}: the library is damaged, as this part of it cannot be read. "
-            "Restore it from a copy, or build it again."
-        ) from error
 
 
-def _part(folder: Path, kind: str, name: str) -> Path:
-    # A manifest must not lead outside its library.
-    if not name.isalnum():
-        raise ValueError(name)
-    return folder.absolute() / kind / name
-
-
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {name: tuple(own) if isinstance(own, list) else own for name, own in fields.items()}
+def _remove_if_bare(folder: Path) -> None:
+    with suppress(OSError):
+        if (folder / ATLASES).exists():
+            (folder / ATLASES).rmdir()
+        for name in MARKER, LOCK_FILE:
+            (folder / name).unlink(missing_ok=True)
+        folder.rmdir()

@@ -85,7 +85,7 @@ def _disagreements(
     """Hard structures fail now and then in any atlas, so one low score does not name it."""
     usual = {s.id: s.expected_dice for s in structures if s.expected_dice is not None}
     overall = {
-        atlas: float(np.mean([scores[own] - usual[own] for own in shared]))
+        atlas: float(np.mean([scores[label] - usual[label] for label in shared]))
         for atlas, scores in atlas_dice.items()
         if (shared := scores.keys() & usual.keys())
     }

@@ -1,17 +1,16 @@
-"""From labelled scans to a library, and changes to one."""
+"""From labelled scans to a library."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from atlasweave.formats.checks import check_dataset
+from atlasweave.formats.checks import Findings, Problem, check_dataset, examine, problems_in
 from atlasweave.formats.datasets import (
     Case,
     Dataset,
     LoadedCase,
-    load_case,
     load_pair,
     open_dataset,
 )
@@ -19,18 +18,27 @@ from atlasweave.formats.files import listed
 from atlasweave.formats.labels import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
 from atlasweave.formats.structures import merged_by_name, structures_for
+from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.configure import configure
+from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Library
+from atlasweave.library.manifest import FORMAT_VERSION, Manifest, read_manifest
 from atlasweave.library.settings import Settings
-from atlasweave.library.store import open_library, publish, store_atlas, writing
+from atlasweave.library.store import open_library, publish, writing
+from atlasweave.library.subjects import likeness_notes
+from atlasweave.library.succession import Predecessor
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.execution import require_shared, spread
+from atlasweave.runtime.execution import cluster_threads, require_shared, spread
 lazy from atlasweave.methods import auto
+lazy from atlasweave.methods.auto.model import EDITION
 
 Stored = tuple[tuple[Atlas, ...], tuple[Structure, ...]]
 """Atlases on disk, and the structures that they have between them."""
+
+Warn = Callable[[Iterable[str]], object]
+"""Receives warnings, in the user's words."""
 
 
 def build_library(
@@ -41,32 +49,44 @@ def build_library(
     named: Sequence[Structure] = (),
     seed: int = 0,
     overwrite: bool = False,
+    warn: Warn = list,
 ) -> Library:
     """Make a library, reusing whatever an earlier build in that folder has finished."""
-    names = [case.name for case in cases.cases] if isinstance(cases, Dataset) else list(cases)
     with writing(folder, create=True):
-        if not overwrite:
-            _refuse_to_lose_atlases(folder, names)
+        predecessor = Predecessor.of(folder)
         if isinstance(cases, Dataset):
-            atlases, structures = store_cases(cases, folder, options)
+            atlases, structures = store_cases(cases, folder, options, warn=warn)
         else:
-            folders = [store_atlas(folder, case.scan, case.labels) for case in cases.values()]
-            known = [structure for case in cases.values() for structure in case.structures]
-            atlases, structures = _gathered(dict(zip(names, folders, strict=True)), known)
-        renames = {structure.id: structure.name for structure in named}
-        structures = tuple(replace(own, name=renames.get(own.id, own.name)) for own in structures)
+            stored = [Atlas(name, store_case(folder, case), ()) for name, case in cases.items()]
+            atlases, structures = gathered(
+                stored, [s for c in cases.values() for s in c.structures]
+            )
+        if overwrite:
+            earlier = [*predecessor.listed_atlases, *predecessor.unlisted_atlases]
+        else:
+            atlases, structures = _succeeding(predecessor, atlases, structures, warn)
+            earlier = predecessor.superseded()
+        names = {structure.id: structure.name for structure in named}
+        structures = tuple(replace(s, name=names.get(s.id, s.name)) for s in structures)
         library = assemble(atlases, structures, seed=seed, learned=False)
-        earlier = None if overwrite else _as_built_before(folder, library)
-        publish(folder, earlier or _with_learning(library))
-        return open_library(folder)
+        warn(likeness_notes(library.by_subject))
+        reused = None if overwrite else _with_earlier_learning(folder, library)
+        return save(folder, reused or _with_learning(library), earlier)
+
+
+def opened_dataset(path: Path, options: ReadOptions = DEFAULTS) -> Dataset:
+    """A data set, unread. If it cannot even be paired up, all its errors are raised at once."""
+    try:
+        return open_dataset(path, options)
+    except InputError:
+        _warnings_among(check_dataset(path, options))
+        raise
 
 
 def checked_dataset(path: Path, options: ReadOptions = DEFAULTS) -> tuple[Dataset, tuple[str, ...]]:
     """A data set and its warnings. All its errors are raised at once."""
-    problems = check_dataset(path, options)
-    if errors := [str(problem) for problem in problems if problem.severity == "error"]:
-        raise InputError("\n".join(errors))
-    return open_dataset(path, options), tuple(map(str, problems))
+    dataset = opened_dataset(path, options)
+    return dataset, _warnings_among(check_dataset(dataset, options))
 
 
 def checked_pairs(
@@ -85,17 +105,38 @@ def checked_pairs(
     return cases, tuple(f"{name}: {note}." for name, case in cases.items() for note in case.notes)
 
 
-def store_cases(dataset: Dataset, folder: Path, options: ReadOptions = DEFAULTS) -> Stored:
-    """Store a data set's cases as atlases under a folder, except those that are there already."""
-    cases = [
-        replace(c, image=c.image.absolute(), labels=c.labels.absolute()) for c in dataset.cases
-    ]
+def store_cases(
+    dataset: Dataset, folder: Path, options: ReadOptions = DEFAULTS, *, warn: Warn = list
+) -> Stored:
+    """Read each case once, check it, and store it under a folder. All errors are raised at once."""
+    cases: Sequence[Case] = dataset.cases
+    if cluster_threads():
+        cases = [replace(c, image=c.image.absolute(), labels=c.labels.absolute()) for c in cases]
     folder.mkdir(parents=True, exist_ok=True)
     require_shared(folder)
-    store = partial(_store_case, dataset, folder.absolute(), options)
-    folders = spread("Storing atlases", store, cases)
-    names = [case.name for case in cases]
-    return _gathered(dict(zip(names, folders, strict=True)), dataset.structures)
+    store = partial(_check_and_store, dataset, folder.absolute(), options)
+    results = spread("Checking and storing atlases", store, cases)
+    warn(_warnings_among(problems_in(dataset, [findings for findings, _ in results])))
+    return gathered([atlas for _, atlas in results if atlas], dataset.structures)
+
+
+def store_case(folder: Path, case: LoadedCase) -> Path:
+    return store_atlas(folder, case.scan, Annotation(case.labels))
+
+
+def gathered(
+    atlases: Sequence[Atlas], named: Iterable[Structure], first: tuple[Structure, ...] = ()
+) -> Stored:
+    """The atlases by name, indexed by one list of structures that starts with `first`."""
+    found = {value for atlas in atlases for value in atlas.ids}
+    structures = first + structures_for(sorted(found - set(label_values(first))), named)
+    if len(structures) > MAX_IDS:
+        raise InputError(
+            f"The atlases have {len(structures):,} different labels, over the limit of "
+            f"{MAX_IDS:,}. Give each structure one id in all of them."
+        )
+    values, ordered = label_values(structures), sorted(atlases, key=lambda atlas: atlas.name)
+    return tuple(replace(atlas, structure_ids=values) for atlas in ordered), structures
 
 
 def assemble(
@@ -118,77 +159,43 @@ def assemble(
     return _with_learning(library) if learned else library
 
 
-def add_atlas(
-    folder: Path,
-    name: str,
-    image: Source,
-    labels: Source,
-    *,
-    options: ReadOptions = DEFAULTS,
-    overwrite: bool = False,
-) -> tuple[Library, tuple[str, ...]]:
-    """Add an atlas, and learn again. The settings and the other atlases' work are kept."""
-    with writing(folder):
-        library = open_library(folder, verify=False)
-        case = load_pair(image, labels, options, known=library.structures)
-        folders = {atlas.name: atlas.folder for atlas in library.atlases}
-        own = store_atlas(folder, case.scan, case.labels)
-        if folders.get(name, own) != own and not overwrite:
-            publish(folder, open_library(folder))  # clears the refused atlas away
-            raise InputError(
-                f"{folder}: it has another atlas named '{name}'. "
-                "Choose a name with --name, or pass --overwrite to replace that atlas."
-            )
-        changed = _changed(folder, library, folders | {name: own}, case.structures)
-        notes = [f"{name}: {note}." for note in case.notes]
-        if new := [structure.name for structure in changed.structures[len(library.structures) :]]:
-            notes.append(f"{name} brings labels that are new to the library: {listed(new)}.")
-        if twins := [other for other in folders if other != name and folders[other] == own]:
-            notes.append(f"{name} is the same as atlas {twins[0]}, and so counts twice in votes.")
-        return changed, tuple(notes)
-
-
-def remove_atlas(folder: Path, name: str) -> Library:
-    """Remove an atlas, which may be a damaged one, and learn again."""
-    with writing(folder):
-        library = open_library(folder, verify=False)
-        folders = {atlas.name: atlas.folder for atlas in library.atlases}
-        if name not in folders:
-            raise InputError(
-                f"{folder}: it has no atlas named '{name}'. It has {listed(list(folders))}."
-            )
-        if len(folders) == 1:
-            raise InputError(f"{folder}: '{name}' is its only atlas. Delete the folder instead.")
-        del folders[name]
-        return _changed(folder, library, folders)
-
-
-def _changed(
-    folder: Path, library: Library, folders: Mapping[str, Path], named: Iterable[Structure] = ()
-) -> Library:
-    # Structures keep their indices, on which the atlases' derived arrays depend.
-    atlases, structures = _gathered(folders, named, first=library.structures)
-    publish(folder, assemble(atlases, structures, settings=library.settings))
+def save(folder: Path, library: Library, earlier: Iterable[Atlas] = ()) -> Library:
+    """Publish a library in place of the `earlier` atlases, and read it back. Needs `writing`."""
+    publish(folder, library, EDITION, earlier)
     return open_library(folder)
 
 
-def _gathered(
-    folders: Mapping[str, Path], named: Iterable[Structure], first: tuple[Structure, ...] = ()
+def is_current(manifest: Manifest) -> bool:
+    """Whether a library's settings, and what it has learned, fit this release's code."""
+    return (manifest.format_version, manifest.edition) == (FORMAT_VERSION, EDITION)
+
+
+def _warnings_among(problems: Sequence[Problem]) -> tuple[str, ...]:
+    if errors := [str(problem) for problem in problems if problem.severity == "error"]:
+        raise InputError("\n".join(errors))
+    return tuple(map(str, problems))
+
+
+def _check_and_store(
+    dataset: Dataset, folder: Path, options: ReadOptions, case: Case
+) -> tuple[Findings, Atlas | None]:
+    findings, loaded = examine(dataset, options, case)
+    if loaded is None:
+        return findings, None
+    return findings, Atlas(case.name, store_case(folder, loaded), (), case.subject)
+
+
+def _succeeding(
+    predecessor: Predecessor, atlases: Sequence[Atlas], named: Sequence[Structure], warn: Warn
 ) -> Stored:
-    found = {label for name, own in folders.items() for label in Atlas(name, own, ()).ids}
-    structures = first + structures_for(sorted(found - {s.id for s in first}), named)
-    if len(structures) > MAX_IDS:
-        raise InputError(
-            f"The atlases have {len(structures):,} different labels, over the limit of "
-            f"{MAX_IDS:,}. Give each structure one id in all of them."
-        )
-    ids = tuple(structure.id for structure in structures)
-    return tuple(Atlas(name, folders[name], ids) for name in sorted(folders)), structures
-
-
-def _store_case(dataset: Dataset, folder: Path, options: ReadOptions, case: Case) -> Path:
-    loaded = load_case(dataset, case, options)
-    return store_atlas(folder, loaded.scan, loaded.labels)
+    """A data set's atlases and structures, with all of an earlier library's that must stay."""
+    predecessor.refuse_to_lose(atlases)
+    if rescued := predecessor.rescued(atlases):
+        names = listed([atlas.name for atlas in rescued])
+        warn([f"Restored {names} from the library's own folders, as the data set lacks them."])
+    by_name = {atlas.name: atlas for atlas in (*atlases, *rescued)}
+    atlases, structures = gathered(list(by_name.values()), named)
+    return atlases, predecessor.with_earlier_names(structures)
 
 
 def _prepare(library: Library, place: int) -> None:
@@ -196,24 +203,20 @@ def _prepare(library: Library, place: int) -> None:
 
 
 def _with_learning(library: Library) -> Library:
-    return replace(library, learned=auto.learn(library))
+    learned = auto.learn(library)
+    if len(library.by_subject) < 2:
+        learned = replace(learned, atlas_dice={})
+    return replace(library, learned=learned)
 
 
-def _as_built_before(folder: Path, library: Library) -> Library | None:
+def _with_earlier_learning(folder: Path, library: Library) -> Library | None:
+    def inputs(library: Library) -> object:
+        atlases = [(a.name, a.fingerprint, a.subject, a.labelled_by) for a in library.atlases]
+        return atlases, label_values(library.structures), library.settings
+
     with suppress(InputError):
-        earlier = open_library(folder)
-        if replace(library, learned=earlier.learned).fingerprint == earlier.fingerprint:
-            return earlier
+        if is_current(read_manifest(folder)):
+            earlier = open_library(folder)
+            if inputs(earlier) == inputs(library):
+                return replace(library, learned=earlier.learned)
     return None
-
-
-def _refuse_to_lose_atlases(folder: Path, names: Sequence[str]) -> None:
-    try:
-        earlier = open_library(folder, verify=False)
-    except InputError:
-        return
-    if lost := sorted({atlas.name for atlas in earlier.atlases} - set(names)):
-        raise InputError(
-            f"{folder}: this library has atlases that the data set lacks ({listed(lost)}). "
-            "Build into another folder, or pass --overwrite to drop them."
-        )

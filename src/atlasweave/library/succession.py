@@ -1,0 +1,120 @@
+"""What a new build must keep of the library that it replaces."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.checks import fingerprint
+from atlasweave.formats.files import listed
+from atlasweave.formats.structures import name_key, structures_for
+from atlasweave.image.volumes import Structure
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.inventory import identities
+from atlasweave.library.manifest import AtlasEntry, ManifestError, read_manifest
+from atlasweave.library.subjects import grouped_by_subject
+from atlasweave.runtime.errors import InputError
+
+_NAMELESS = "recovered-"
+
+
+@dataclass(frozen=True)
+class Predecessor:
+    """All that a library's folder holds, however damaged its manifest is."""
+
+    folder: Path
+    listed_atlases: tuple[Atlas, ...]
+    unlisted_atlases: tuple[Atlas, ...]
+    """Those that only their own folders know of, as the manifest was damaged, lost or edited."""
+    structures: tuple[Structure, ...]
+
+    @classmethod
+    def of(cls, folder: Path) -> Predecessor:
+        atlases: tuple[Atlas, ...] = ()
+        structures: dict[int, Structure] = {}
+        with suppress(ManifestError):
+            manifest = read_manifest(folder)
+            atlases = manifest.stored_atlases(folder)
+            structures = {structure.id: structure for structure in manifest.structures}
+        listed_folders, unlisted = {atlas.folder for atlas in atlases}, []
+        for path, identity in identities(folder).items():
+            if identity and path not in listed_folders:
+                unlisted += [entry.atlas(folder, ()) for entry in identity.atlases]
+                structures = {s.id: s for s in identity.structures} | structures
+            elif not atlases:  # beside a whole manifest of format 1, it was removed by the user
+                unlisted.append(_nameless(path).atlas(folder, ()))
+        return cls(folder, atlases, tuple(unlisted), tuple(structures.values()))
+
+    def refuse_to_lose(self, new: Sequence[Atlas]) -> None:
+        """Refuse a build that would drop or replace an atlas which may exist nowhere else."""
+        by_name = {atlas.name: atlas for atlas in new}
+        if lacking := [old.name for old in self.listed_atlases if old.name not in by_name]:
+            problem = f"atlases that the data set lacks ({listed(lacking)})"
+        elif differing := [
+            old.name for old in self.listed_atlases if not _supersedes(by_name[old.name], old)
+        ]:
+            problem = f"other atlases than the data set's of the same name ({listed(differing)})"
+        else:
+            return
+        raise InputError(
+            f"{self.folder}: this library has {problem}. "
+            "Build into another folder, or pass --overwrite to drop them."
+        )
+
+    def rescued(self, new: Sequence[Atlas]) -> list[Atlas]:
+        """The unlisted atlases that the data set lacks. Each takes the place of a new namesake."""
+        by_name, kept = {atlas.name: atlas for atlas in new}, []
+        taken = {atlas.name for atlas in self.listed_atlases}
+        for old in filter(Atlas.is_whole, self.unlisted_atlases):
+            if old.name.startswith(_NAMELESS):
+                is_spare = any(are_equal(atlas, old) for atlas in new)
+            else:
+                is_spare = old.name in by_name and _supersedes(by_name[old.name], old)
+            if not is_spare:
+                name = _nameless(old.folder).name if old.name in taken else old.name
+                taken.add(name)
+                kept.append(replace(old, name=name, added=True))
+        return kept
+
+    def superseded(self) -> list[Atlas]:
+        """What a build that went ahead has kept or replaced. It leaves damaged strays alone."""
+        return [*self.listed_atlases, *filter(Atlas.is_whole, self.unlisted_atlases)]
+
+    def with_earlier_names(self, structures: Iterable[Structure]) -> tuple[Structure, ...]:
+        """Names stay, unless the data set gives one that the structure has never had."""
+        earlier = {structure.id: structure for structure in self.structures}
+        result = []
+        for new in structures:
+            old, (unnamed,) = earlier.get(new.id, new), structures_for([new.id])
+            known = new.name == unnamed.name or name_key(new.name) in map(name_key, old.aliases)
+            if known or new.name == old.name:
+                new = replace(old, colour=new.colour or old.colour)
+            result.append(new)
+        return tuple(result)
+
+
+def are_equal(first: Atlas, second: Atlas) -> bool:
+    """Whether voxels, geometry and labels are, even if one was stored by an earlier release."""
+    return first.folder == second.folder or (
+        first.orientation.grid.matches(second.orientation.grid)
+        and np.array_equal(first.annotation().labels.voxels, second.annotation().labels.voxels)
+        and fingerprint(first.scan()) == fingerprint(second.scan())
+    )
+
+
+def _supersedes(new: Atlas, old: Atlas) -> bool:
+    """A data set may correct its own atlases, but not those that were added."""
+    if new.folder == old.folder:
+        return True
+    if not old.is_whole():
+        return not old.added
+    if old.added:
+        return are_equal(new, old)
+    pair = [replace(atlas, subject=None, structure_ids=atlas.ids) for atlas in (new, old)]
+    return len(grouped_by_subject(pair)) == 1
+
+
+def _nameless(folder: Path) -> AtlasEntry:
+    return AtlasEntry(_NAMELESS + folder.name[:8], folder.name)

@@ -1,0 +1,119 @@
+"""Adding and removing atlases, and renaming structures."""
+
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from atlasweave.formats.datasets import load_pair
+from atlasweave.formats.files import listed
+from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
+from atlasweave.formats.structures import ignore_id, name_key, one_line
+from atlasweave.image.volumes import Structure
+from atlasweave.library.atlas import Atlas
+from atlasweave.library.library import Library
+from atlasweave.library.manifest import Manifest, read_manifest
+from atlasweave.library.store import LearnedArraysError, open_library, read_learned, writing
+from atlasweave.library.subjects import likeness_notes
+from atlasweave.library.succession import are_equal
+from atlasweave.runtime.errors import InputError
+from atlasweave.workflows.build import assemble, gathered, is_current, save, store_case
+from atlasweave.workflows.migration import update
+
+
+def add_atlas(
+    folder: Path,
+    name: str,
+    image: Source,
+    labels: Source,
+    *,
+    subject: str | None = None,
+    options: ReadOptions = DEFAULTS,
+    overwrite: bool = False,
+) -> tuple[Library, tuple[str, ...]]:
+    """Add an atlas, and learn again. The settings and the other atlases' work are kept."""
+    with writing(folder):
+        manifest = read_manifest(folder)
+        others = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
+        namesake = others.pop(name, None)
+        case = load_pair(image, labels, options, known=manifest.structures)
+        subject = subject or (namesake.subject if namesake else None)
+        atlas = Atlas(name, store_case(folder, case), (), subject, added=True)
+        if namesake and not overwrite and not are_equal(atlas, namesake):
+            raise InputError(
+                f"{folder}: it has another atlas named '{name}'. "
+                "Choose a name with --name, or pass --overwrite to replace that atlas."
+            )
+        changed = _with_atlases(folder, manifest, [*others.values(), atlas], case.structures)
+    notes = [f"{name}: {note}." for note in case.notes]
+    if new := [structure.name for structure in changed.structures[len(manifest.structures) :]]:
+        notes.append(f"{name} brings labels that are new to the library: {listed(new)}.")
+    if twins := [other.name for other in others.values() if other.folder == atlas.folder]:
+        notes.append(f"{name} is the same as atlas {twins[0]}, and so counts twice in votes.")
+    notes += likeness_notes(g for g in changed.by_subject if name in [other.name for other in g])
+    return changed, tuple(notes)
+
+
+def remove_atlas(folder: Path, name: str) -> Library:
+    """Remove an atlas, which may be a damaged one, and learn again."""
+    with writing(folder):
+        manifest = read_manifest(folder)
+        atlases = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
+        if name not in atlases:
+            raise InputError(
+                f"{folder}: it has no atlas named '{name}'. It has {listed(list(atlases))}."
+            )
+        if len(atlases) == 1:
+            raise InputError(f"{folder}: '{name}' is its only atlas. Delete the folder instead.")
+        del atlases[name]
+        return _with_atlases(folder, manifest, list(atlases.values()))
+
+
+def rename_structure(folder: Path, old: str | int, name: str) -> Library:
+    """Rename a structure, given its name or id. Its old name stays, as an alias."""
+    if not (name := one_line(name)):
+        raise InputError("A structure's new name cannot be empty.")
+    with writing(folder):
+        structures = read_manifest(folder).structures
+        target = _structure_called(folder, structures, old)
+        aliases = tuple(alias for alias in (*target.aliases, target.name) if alias != name)
+        renamed = replace(target, name=name, aliases=aliases)
+        if ignore_id([renamed]):
+            raise InputError(f"'{name}' marks voxels that nobody labelled. Choose another name.")
+        for other in structures:
+            if other is not target and name_key(other.name) == name_key(name):
+                raise InputError(
+                    f"{folder}: structure {other.id} is called '{other.name}' already. "
+                    "Choose another name, or rename that one first."
+                )
+        update(folder)
+        structures = tuple(renamed if other is target else other for other in structures)
+        return save(folder, replace(open_library(folder), structures=structures))
+
+
+def _structure_called(folder: Path, structures: Sequence[Structure], name: str | int) -> Structure:
+    text = name if isinstance(name, str) else None
+    found = (
+        [s for s in structures if s.name == text]
+        or [s for s in structures if str(s.id) == str(name)]
+        or [s for s in structures if text and name_key(s.name) == name_key(text)]
+    )
+    if len(found) != 1:
+        problem = f"several structures are called '{name}'" if found else f"it has no '{name}'"
+        known = listed([f"{s.id} ({s.name})" for s in found or structures])
+        raise InputError(f"{folder}: {problem}. Give one of the ids {known}.")
+    return found[0]
+
+
+def _with_atlases(
+    folder: Path, manifest: Manifest, atlases: Sequence[Atlas], named: Iterable[Structure] = ()
+) -> Library:
+    """Learn from these atlases. A library of an earlier release is configured again too."""
+    settings = None
+    with suppress(LearnedArraysError):
+        if is_current(manifest):
+            settings, _ = read_learned(folder, manifest)
+    # Structures keep their indices, on which the atlases' derived arrays depend.
+    atlases, structures = gathered(atlases, named, first=manifest.structures)
+    library = assemble(atlases, structures, seed=manifest.seed(folder), settings=settings)
+    return save(folder, library, manifest.stored_atlases(folder))
