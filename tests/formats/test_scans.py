@@ -123,6 +123,23 @@ def test_non_finite_voxels_are_counted():
     assert voxels[0, 0, 1] == np.inf
 
 
+@pytest.mark.parametrize(("dtype", "offset"), [("f8", 1e9), ("f8", -1e12), ("i4", 1e9)])
+def test_a_huge_offset_costs_no_contrast(tmp_path, dtype, offset):
+    loaded = read_scan(save(tmp_path / "a.nii", (VOXELS + offset).astype(dtype)))
+    assert_same(loaded.scan, VOXELS - VOXELS.min())
+    assert "subtracted" in loaded.notes[0]
+
+
+def test_images_in_memory_keep_their_scale_factor(tmp_path):
+    scaled = nib.Nifti1Image((VOXELS + 1000) * 2, AFFINE)
+    scaled.header.set_slope_inter(0.5, -1000)
+    nib.save(scaled, tmp_path / "a.nii")
+    loaded = nib.load(tmp_path / "a.nii")
+    rewrapped = nib.Nifti1Image(loaded.dataobj, AFFINE, loaded.header)
+    for image in scaled, loaded, rewrapped, nib.Nifti1Image.from_bytes(scaled.to_bytes()):
+        assert_same(read_scan(image).scan, VOXELS)
+
+
 def test_images_in_memory_are_read_and_left_alone(tmp_path):
     voxels = np.asfortranarray(VOXELS, np.float32)
     on_disk = nib.load(save(tmp_path / "a.nii.gz", VOXELS))

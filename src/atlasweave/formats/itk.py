@@ -1,42 +1,80 @@
-"""NRRD and MetaImage, through SimpleITK."""
+"""NRRD, MetaImage, MINC 2 and TIFF, through SimpleITK."""
 
-import errno
-import gzip
+import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from functools import cache
-from itertools import takewhile
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
 import SimpleITK as sitk
 
-from atlasweave.formats.files import NRRD_ENDINGS, ending_of, reading
+from atlasweave.formats.files import (
+    META_ENDINGS,
+    MINC_ENDINGS,
+    NRRD_ENDINGS,
+    TIFF_ENDINGS,
+    Refusal,
+    ending_of,
+    printable,
+    reading,
+)
+from atlasweave.formats.headers.nrrd import nrrd_fields
+from atlasweave.formats.headers.tiff import stated_spacing_mm
+from atlasweave.formats.headers.units import SpaceUnits
 from atlasweave.formats.stored import LPS_TO_RAS, Stored, check_numbers, slabs_of, split_shape
 from atlasweave.image.grid import Grid
 
-_MM_PER_UNIT = {"m": 1000.0, "cm": 10.0, "um": 0.001, "µm": 0.001, "micron": 0.001}
+_DETACHED_ENDINGS = (".nhdr", ".mhd")
 
 
 def open_itk_file(path: Path) -> Stored:
-    is_nrrd = ending_of(path) in NRRD_ENDINGS
-    kind = "an NRRD image" if is_nrrd else "a MetaImage"
+    formats = {
+        NRRD_ENDINGS: ("an NRRD image", "NrrdImageIO", _as_nrrd),
+        META_ENDINGS: ("a MetaImage", "MetaImageIO", lambda _, stored: stored),
+        MINC_ENDINGS: ("a MINC image", "MINCImageIO", _as_minc),
+        TIFF_ENDINGS: ("a TIFF stack", "TIFFImageIO", _as_tiff),
+    }
+    kind, image_io, amended = next(formats[key] for key in formats if ending_of(path) in key)
     reader = sitk.ImageFileReader()
-    reader.SetImageIO("NrrdImageIO" if is_nrrd else "MetaImageIO")
-    reader.SetFileName(str(path))
+    reader.SetImageIO(image_io)
 
-    @cache
-    def image() -> sitk.Image:
-        with reading(path, kind):
-            return reader.Execute()
+    def run[T](step: Callable[[], T]) -> T:
+        with reading(path, kind), itk_path(path) as name:
+            reader.SetFileName(name)
+            return step()
 
     with reading(path, kind):
-        if not is_nrrd:
+        if ending_of(path) in META_ENDINGS:
             _check_meta_length(path)
-        reader.ReadImageInformation()
-        unit_mm = _nrrd_unit_mm(path) if is_nrrd else 1
-        return _stored(str(path), reader, reader.GetNumberOfComponents(), image, unit_mm)
+        run(reader.ReadImageInformation)
+        image = cache(lambda: run(reader.Execute))
+        return amended(path, _stored(str(path), reader, reader.GetNumberOfComponents(), image))
+
+
+@contextmanager
+def itk_path(path: Path) -> Iterator[str]:
+    """A name by which ITK can read a file: it aborts the process on one that is not UTF-8."""
+    if _is_utf8(str(path)):
+        yield str(path)
+        return
+    with TemporaryDirectory() as folder:
+        link = Path(folder, f"{Path(folder).name}{ending_of(path)}")
+        if not _is_utf8(str(link)):
+            raise Refusal(path, "its name is not UTF-8, nor is TMPDIR's", "Rename one of them")
+        link.symlink_to(path.absolute())
+        if ending_of(path).endswith(_DETACHED_ENDINGS):
+            for sibling in path.absolute().parent.iterdir():
+                Path(folder, sibling.name).symlink_to(sibling)
+        yield str(link)
+
+
+def _is_utf8(name: str) -> bool:
+    return os.fsencode(name) == name.encode(errors="replace")
 
 
 def _check_meta_length(path: Path) -> None:
@@ -49,13 +87,35 @@ def _check_meta_length(path: Path) -> None:
         raise EOFError
 
 
-def _nrrd_unit_mm(path: Path) -> float:
-    """ITK does not read the units."""
-    with path.open(encoding="utf-8", errors="replace") as file:
-        for line in takewhile(str.strip, file):
-            if match := re.match(r'space units: *"(\w+)"', line):
-                return _MM_PER_UNIT.get(match[1], 1)
-    return 1
+def _as_nrrd(path: Path, stored: Stored) -> Stored:
+    fields = nrrd_fields(path)
+    stored = replace(stored, is_colour="rgb" in fields.get("kinds", "").lower())
+    units = SpaceUnits.parse(fields.get("spaceunits") or fields.get("units", ""))
+    if units is None or units.are_mm:
+        return stored
+    return replace(stored, grid=units.to_mm(stored.grid), header=units)
+
+
+def _as_minc(path: Path, stored: Stored) -> Stored:
+    """MINC counts in RAS, but ITK copies the numbers to and from its LPS unchanged.
+
+    The MINC tools keep a history. A file without one was converted by ITK, and so holds LPS.
+    """
+    if stored.tags.get("history"):
+        return replace(stored, grid=Grid(stored.grid.shape, LPS_TO_RAS @ stored.grid.affine))
+    note = "no MINC tool has written it, so its axes are taken as ITK's left, posterior, superior"
+    return replace(stored, notes=(note,))
+
+
+def _as_tiff(path: Path, stored: Stored) -> Stored:
+    note = "TIFF records no orientation; its axes are taken as left, posterior, superior"
+    spacing_mm = stated_spacing_mm(path, stored.tags.get("ImageDescription", ""))
+    if spacing_mm is None:
+        spacing_mm = stored.grid.spacing_mm
+        sizes = "x".join(f"{size:.3g}" for size in spacing_mm)
+        note += f". It states no slice spacing, and its voxels are taken as {sizes} mm"
+    grid = Grid(stored.grid.shape, LPS_TO_RAS @ np.diag([*spacing_mm, 1]))
+    return replace(stored, grid=grid, notes=(note,), is_colour=stored.channels in (3, 4))
 
 
 def open_itk_image(image: sitk.Image) -> Stored:
@@ -64,9 +124,7 @@ def open_itk_image(image: sitk.Image) -> Stored:
     )
 
 
-def _stored(
-    name: str, facts: Any, components: int, image: Callable[[], sitk.Image], unit_mm: float = 1
-) -> Stored:
+def _stored(name: str, facts: Any, components: int, image: Callable[[], sitk.Image]) -> Stored:
     def slabs(channel: int) -> Iterator[np.ndarray]:
         view = sitk.GetArrayViewFromImage(image()).T
         check_numbers(name, view.dtype)
@@ -78,8 +136,9 @@ def _stored(
     affine = np.eye(4)
     linear = np.reshape(facts.GetDirection(), (rank, rank)) * facts.GetSpacing()
     affine[:kept, :kept], affine[:kept, 3] = linear[:kept, :kept], facts.GetOrigin()[:kept]
-    affine[:3] *= unit_mm
-    tags = {key: facts.GetMetaData(key) for key in facts.GetMetaDataKeys()}
+    # Asking for a key that is not UTF-8 would abort the process too.
+    keys = [key for key in facts.GetMetaDataKeys() if key == printable(key)]
+    tags = {key: printable(facts.GetMetaData(key)) for key in keys}
     return Stored(name, Grid(shape, LPS_TO_RAS @ affine), frames * components, slabs, tags=tags)
 
 
@@ -90,17 +149,3 @@ def itk_image(voxels: np.ndarray, grid: Grid) -> sitk.Image:
     image.SetOrigin(affine[:3, 3].tolist())
     image.SetDirection((affine[:3, :3] / grid.spacing_mm).ravel().tolist())
     return image
-
-
-def write_nrrd(path: Path, voxels: np.ndarray, grid: Grid, tags: Mapping[str, str]) -> None:
-    image = itk_image(voxels, grid)
-    for key, value in tags.items():
-        image.SetMetaData(key, value)
-    # ITK ignores a failure to write its last buffer, so the gzip stream is checked to its end.
-    try:
-        sitk.WriteImage(image, str(path), True, 1, imageIO="NrrdImageIO")
-        whole = len(gzip.decompress(path.read_bytes().partition(b"\n\n")[2])) == voxels.nbytes
-    except RuntimeError, EOFError, gzip.BadGzipFile:
-        whole = False
-    if not whole:
-        raise OSError(errno.EIO, "Could not write the whole file; the disk may be full", str(path))

@@ -1,26 +1,33 @@
 """Label maps in: exact ids from one volume, or named masks laid over one another."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.files import Refusal, entries, is_dicom, name_of, reading, volume_files
+from atlasweave.formats.files import (
+    Refusal,
+    entries,
+    is_dicom,
+    printable,
+    reading,
+    stem_of,
+    volume_files,
+)
+from atlasweave.formats.headers.units import SpaceUnits
+from atlasweave.formats.label_values import SWAPPED, Noted, channel_labels, stored_labels
 from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
 from atlasweave.formats.segments import Segment, overlay
-from atlasweave.formats.stored import Stored, slabs_of
+from atlasweave.formats.stored import Stored, check_extent, slabs_of
 from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
 lazy from atlasweave.formats.dicom.labels import dicom_segments
 
 MAX_IDS = 4096
-MAX_ID = 2**32 - 1
-_ROUNDING = 0.01
-_SWAPPED = "If it is a scan, image and labels are swapped"
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,14 +54,15 @@ def read_labels(
     of their namesakes among `known`.
     """
     name, segments = _open(source, options, on)
+    name = printable(name)
     if isinstance(segments, Stored):
-        labels, notes = _placed(segments, segments.channel(options.channel), options, on)
+        labels, notes = _label_map(segments, options, on)
         _check_count(name, len(label_ids(labels.voxels)))
         return LoadedLabels(labels, (), notes, name)
     _check_count(name, len(segments))
     structures = merged_by_name(known, [segment.structure for segment in segments])
-    labels, own, notes = overlay(name, segments, structures, on.scan.grid if on else None)
-    return LoadedLabels(labels, own, notes, name)
+    labels, named, notes = overlay(name, segments, structures, on.scan.grid if on else None)
+    return LoadedLabels(labels, named, notes, name)
 
 
 def named_structures(source: Source) -> list[Structure]:
@@ -94,62 +102,54 @@ def _open(
         return stored.name, stored
 
     @cache
-    def layer(index: int) -> tuple[LabelMap, tuple[str, ...]]:
+    def layer(index: int) -> Noted:
         # Slicer crops to the segments; a file without an origin has lost its geometry.
         trusted = bool(stored.grid.origin_mm.any()) and not options.same_grid
-        return _placed(stored, min(index, stored.channels - 1), options, on, trusted=trusted)
+        labels = channel_labels(stored, min(index, stored.channels - 1))
+        return _placed(stored, labels, options, on, trusted=trusted)
 
     return stored.name, [Segment(s, partial(layer, index), s.id or None) for s, index in described]
 
 
 def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) -> list[Segment]:
-    def reader(file: Path) -> Callable[[], tuple[LabelMap, tuple[str, ...]]]:
-        def read() -> tuple[LabelMap, tuple[str, ...]]:
-            stored = open_volume(file)
-            labels, notes = _placed(stored, stored.channel(options.channel), options, on)
-            if len(label_ids(labels.voxels)) > 1:
-                fix = "Keep only one binary mask per structure in a case's label folder"
-                raise Refusal(file, "has several values, so it is not one structure's mask", fix)
-            return labels, notes
+    def read(file: Path) -> Noted:
+        labels, notes = _label_map(open_volume(file), options, on)
+        if len(label_ids(labels.voxels)) > 1:
+            fix = "Keep only one binary mask per structure in a case's label folder"
+            raise Refusal(file, "has several values, so it is not one structure's mask", fix)
+        return labels, notes
 
-        return read
+    return [Segment(Structure(0, printable(stem_of(file))), partial(read, file)) for file in files]
 
-    return [Segment(Structure(0, name_of(file)), reader(file)) for file in files]
+
+def _label_map(stored: Stored, options: ReadOptions, on: LoadedScan | None) -> Noted:
+    labels, notes = stored_labels(stored, options.channel, on.source_channels if on else None)
+    labels, moves = _placed(stored, labels, options, on)
+    return labels, notes + moves
 
 
 def _placed(
-    stored: Stored, channel: int, options: ReadOptions, on: LoadedScan | None, trusted: bool = False
-) -> tuple[LabelMap, tuple[str, ...]]:
-    with reading(stored.name, "a label map"):
-        slabs = [_as_ids(stored.name, slab).T for slab in stored.slabs(channel)]
-        labels = LabelMap(np.ascontiguousarray(np.concatenate(slabs)).T, stored.grid)
+    stored: Stored,
+    labels: LabelMap,
+    options: ReadOptions,
+    on: LoadedScan | None,
+    trusted: bool = False,
+) -> Noted:
     if on is None:
+        check_extent(stored.name, labels.grid)
         return labels, stored.notes
-    names = stored.name, on.name
+    if isinstance(on.header, SpaceUnits):
+        # A viewer that ignores the scan's units saves labels with its numbers, and none of those.
+        grids = labels.grid, on.header.to_mm(labels.grid)
+        grid = min(grids, key=lambda grid: abs(np.log(grid.voxel_ml / on.scan.grid.voxel_ml)))
+        labels = LabelMap(labels.voxels, grid)
+    names = printable(stored.name), on.name
     return place_labels(
         labels, on.scan.grid, same_grid=options.same_grid, names=names, trusted=trusted
     )
 
 
-def _as_ids(name: str, values: np.ndarray) -> np.ndarray:
-    if values.dtype.kind == "f":
-        if not np.isfinite(values).all():
-            raise Refusal(name, "has NaN or infinite labels", "Set the background to 0")
-        whole = np.rint(values)
-        if (off := np.abs(values - whole) > _ROUNDING).any():
-            problem = f"has fractions such as {round(float(values[off][0]), 2)}"
-            problem += ", like a probability map or an interpolated mask"
-            fix = f"Threshold it, or resample by nearest neighbour. {_SWAPPED}"
-            raise Refusal(name, problem, fix)
-        values = whole
-    low, high = int(values.min()), int(values.max())
-    if low < 0 or high > MAX_ID:
-        problem = f"has the label {low if low < 0 else high}, outside 0 to {MAX_ID:,}"
-        raise Refusal(name, problem, f"Renumber it. {_SWAPPED}")
-    return values.astype(np.min_scalar_type(high), copy=False)
-
-
 def _check_count(name: str, count: int) -> None:
     if count > MAX_IDS:
         problem = f"has {count:,} different labels, over the limit of {MAX_IDS:,}"
-        raise Refusal(name, problem, f"Merge some. {_SWAPPED}")
+        raise Refusal(name, problem, f"Merge some. {SWAPPED}")

@@ -14,6 +14,8 @@ from atlasweave.formats.files import (
     folded,
     is_dicom,
     name_of,
+    portable,
+    report_other_images,
     volume_files,
 )
 from atlasweave.formats.scans import (
@@ -59,11 +61,13 @@ def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal])
     images += series_below(image_folder)
     sources = volume_files(label_folder)
     sources += [path for path in entries(label_folder) if path.is_dir() or is_dicom(path)]
+    for place in (image_folder, label_folder, *filter(Path.is_dir, sources)):
+        report_other_images(place)
     labels = by_case(sources, {folded(image.name) for image in images}, _listed_pairs(folder))
     groups: dict[str, list[tuple[int | None, ScanSource]]] = defaultdict(list)
     for image in images:
         case, channel = split_channel(image.name)
-        patient = image.path.relative_to(image_folder).parts[:1]
+        patient = [*map(portable, image.path.relative_to(image_folder).parts[:1])]
         if folded(image.name) in labels:
             case, channel = image.name, None
         elif image.path.is_dir() and patient and folded(patient[0]) in labels:
@@ -148,6 +152,6 @@ def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
                 refusals.append(Refusal(table, f"line {row.line} {problem}", fix))
         if len(paths) == 2:
             name = re.sub(r"[\\/\x00-\x1f]|^\.", "_", row.cells.get("name") or name_of(paths[0]))
-            cases.append(Case(name, paths[0], paths[1], row.cells.get("subject") or None))
+            cases.append(Case(portable(name), paths[0], paths[1], row.cells.get("subject") or None))
     apart = named_apart([ScanSource(case.name, case.image) for case in cases])
     return [replace(case, name=scan.name) for case, scan in zip(cases, apart, strict=True)]

@@ -1,4 +1,4 @@
-"""NIfTI, Analyze and MGZ, through nibabel."""
+"""NIfTI, Analyze, MGZ and MINC 1, through nibabel."""
 
 import gzip
 import math
@@ -14,20 +14,24 @@ import numpy as np
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.openers import ImageOpener
 
-from atlasweave.formats.files import ending_of, reading
+from atlasweave.formats.files import MINC_ENDINGS, ending_of, reading
+from atlasweave.formats.headers.units import SpaceUnits
 from atlasweave.formats.stored import (
     LPS_TO_RAS,
     Stored,
     check_numbers,
+    is_colour,
     open_array,
     slab_spans,
     split_shape,
 )
 from atlasweave.image.grid import Grid, affine_of
 
-_KIND = "a NIfTI, Analyze or MGZ image"
+_KIND = "a NIfTI, Analyze, MGZ or MINC image"
 _MM_PER_UNIT = {1: 1000.0, 3: 0.001}
 _SCANNER = 1
+_UNITS_PREFIX = "space units: "
+"""Opens the description of a file whose numbers are in the units of its NRRD scan."""
 _GEOMETRY_FIELDS = (
     *("qform_code", "quatern_b", "quatern_c", "quatern_d", "qoffset_x", "qoffset_y", "qoffset_z"),
     *("sform_code", "srow_x", "srow_y", "srow_z", "pixdim", "xyzt_units"),
@@ -45,17 +49,55 @@ def open_nibabel(source: Any) -> Stored:
         image: Any = _load(source) if isinstance(source, Path) else source
         affine, header, notes = _geometry(image)
         proxy = image.dataobj
-        if not (isinstance(proxy, ArrayProxy) and isinstance(proxy.file_like, str)):
-            return replace(open_array(np.asarray(proxy), affine, name), header=header, notes=notes)
+        # Subclasses scale in ways of their own.
+        if (
+            type(proxy) is ArrayProxy
+            and isinstance(proxy.file_like, str)
+            and not is_colour(proxy.dtype)
+        ):
+            stored = _streamed(name, proxy, affine)
+        else:
+            voxels = np.asarray(proxy)
+            if isinstance(image, nib.Minc1Image) and voxels.ndim == 4:
+                voxels = np.moveaxis(voxels, 0, -1)
+            stored = open_array(voxels, affine, name)
+        is_scaled = isinstance(proxy, ArrayProxy) and (proxy.slope, proxy.inter) != (1, 0)
+        if is_scaled and proxy.dtype.kind in "iu":
+            stored = replace(stored, value_step=abs(float(proxy.slope)))
+        return _with_pending_scale(replace(stored, header=header, notes=notes), image.header)
+
+
+def _streamed(name: str, proxy: Any, affine: np.ndarray) -> Stored:
     check_numbers(name, proxy.dtype)
     shape, channels = split_shape(proxy.shape)
     slabs = partial(_stream, name, proxy, shape)
-    return Stored(name, Grid(shape, affine), channels, slabs, header, notes=notes)
+    return Stored(name, Grid(shape, affine), channels, slabs, all_slabs=partial(slabs, 0, channels))
+
+
+def _with_pending_scale(stored: Stored, header: Any) -> Stored:
+    """Apply a slope that was set in memory. nibabel does so only once the image is saved."""
+    slope, intercept = header.get_slope_inter() if isinstance(header, nib.AnalyzeHeader) else (1, 0)
+    if slope is None or (slope, intercept or 0) == (1, 0):
+        return stored
+
+    def slabs(channel: int) -> Iterator[np.ndarray]:
+        return (_scaled(slab, slope, intercept or 0) for slab in stored.slabs(channel))
+
+    step = abs(slope) if header.get_data_dtype().kind in "iu" else 0
+    return replace(stored, slabs=slabs, all_slabs=None, value_step=step)
+
+
+def _scaled(values: np.ndarray, slope: float, intercept: float) -> np.ndarray:
+    if (slope, intercept) == (1, 0):
+        return values
+    return values * np.float64(slope) + np.float64(intercept)
 
 
 def _load(path: Path) -> Any:
     token = _loading.set(True)
     try:
+        if ending_of(path) in MINC_ENDINGS:
+            return nib.Minc1Image.from_file_map({"image": nib.FileHolder(str(path))})
         if not ending_of(path).startswith(".nii"):
             return nib.load(path)
         # `nib.load` would look for an ending such as `.Nii` in lower case.
@@ -67,17 +109,18 @@ def _load(path: Path) -> Any:
         _loading.reset(token)
 
 
-def _stream(name: str, proxy: Any, shape: tuple[int, ...], channel: int) -> Iterator[np.ndarray]:
+def _stream(
+    name: str, proxy: Any, shape: tuple[int, ...], channel: int, count: int = 1
+) -> Iterator[np.ndarray]:
     """Unlike nibabel's own reading, this never holds the whole volume in a second type."""
     slice_bytes = math.prod(shape[:2]) * proxy.dtype.itemsize
     with reading(name, _KIND), ImageOpener(proxy.file_like) as file:
         file.seek(proxy.offset + channel * shape[2] * slice_bytes)
-        for span in slab_spans(shape):
+        for span in slab_spans(shape) * count:
             depth = span.stop - span.start
             slab = np.frombuffer(file.read(depth * slice_bytes), proxy.dtype)
             slab = slab.reshape((*shape[:2], depth), order="F")
-            scaled = (proxy.slope, proxy.inter) != (1, 0)
-            yield slab * np.float64(proxy.slope) + np.float64(proxy.inter) if scaled else slab
+            yield _scaled(slab, proxy.slope, proxy.inter)
         file.read(2**16)  # gzip compares its checksum only at the end
 
 
@@ -87,11 +130,19 @@ def _geometry(image: Any) -> tuple[np.ndarray, Any, tuple[str, ...]]:
         image.affine is None or np.allclose(image.affine, header.get_best_affine(), equal_nan=True)
     ):
         affine, notes = _choose_affine(header)
+        if units := _described_units(header):
+            return np.diag([*units.mm, 1]) @ affine, units, notes
         affine[:3] *= _MM_PER_UNIT.get(int(header["xyzt_units"]) % 8, 1.0)
         return affine, _geometry_only(header), notes
     analyze = isinstance(header, nib.AnalyzeHeader) and not isinstance(header, nib.Nifti1Header)
     note = "Analyze files do not record left and right reliably; check the result"
     return np.array(image.affine, np.float64), None, (note,) * analyze
+
+
+def _described_units(header: Any) -> SpaceUnits | None:
+    """Other programs copy a description along, so it holds only while the units are unset."""
+    before, _, units = header["descrip"].item().decode("latin-1").partition(_UNITS_PREFIX)
+    return None if before or header["xyzt_units"] % 8 else SpaceUnits.parse(units)
 
 
 def _choose_affine(header: Any) -> tuple[np.ndarray, tuple[str, ...]]:
@@ -131,12 +182,17 @@ def _geometry_only(header: Any) -> Any:
     return clean
 
 
-def _header_for(grid: Grid) -> Any:
+def _header_for(grid: Grid, units: SpaceUnits | None) -> Any:
+    """ITK would convert units that NIfTI's own field states, and so move it off its scan."""
+    grid = units.from_mm(grid) if units else grid
     header = nib.Nifti1Header() if max(grid.shape) < 2**15 else nib.Nifti2Header()
     # A qform cannot hold shear, and would be preferred to the sform that does.
     header.set_qform(grid.affine, _SCANNER if _has_square_axes(grid.affine) else 0)
     header.set_sform(grid.affine, _SCANNER)
-    header.set_xyzt_units("mm")
+    if units:
+        header["descrip"] = f"{_UNITS_PREFIX}{units}"
+    else:
+        header.set_xyzt_units("mm")
     return header
 
 
@@ -144,7 +200,8 @@ def write_nifti(
     path: Path, voxels: np.ndarray, grid: Grid, like: object = None, *, intent: str = "none"
 ) -> None:
     """Write a volume, or one for each entry of further axes, with the geometry of header `like`."""
-    header: Any = like.copy() if isinstance(like, nib.Nifti1Header) else _header_for(grid)
+    units = like if isinstance(like, SpaceUnits) else None
+    header: Any = like.copy() if isinstance(like, nib.Nifti1Header) else _header_for(grid, units)
     pixdim = header["pixdim"].copy()
     header.set_data_shape(voxels.shape)
     header["pixdim"] = pixdim

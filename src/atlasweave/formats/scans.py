@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from atlasweave.formats.files import (
+    MINC_ENDINGS,
     NIBABEL_ENDINGS,
+    UNREAD_ENDINGS,
     VOLUME_ENDINGS,
     Refusal,
     ending_of,
@@ -21,10 +23,13 @@ from atlasweave.formats.files import (
     is_dicom,
     listed,
     name_of,
+    portable,
+    printable,
     reading,
+    report_other_images,
     volume_files,
 )
-from atlasweave.formats.stored import Stored, open_array, shape_text
+from atlasweave.formats.stored import Stored, check_extent, not_grey, open_array, shape_text
 from atlasweave.image.volumes import Scan
 lazy from atlasweave.formats.dicom.files import holds_images
 lazy from atlasweave.formats.dicom.series import open_series
@@ -34,7 +39,9 @@ lazy from atlasweave.formats.nifti import open_nibabel
 Source = Any
 """A path, a DICOM series folder, a nibabel or SimpleITK image, or (array, RAS mm affine)."""
 
-_FORMATS = "Give a NIfTI, NRRD, MHA or MGZ file, or a DICOM series folder"
+_FORMATS = "Give a NIfTI, NRRD, MHA, MGZ, MINC or TIFF file, or a DICOM series folder"
+_LARGEST_OFFSET = 256
+"""In ranges of a scan's values. Further from 0, float32 keeps under 16 bits of their contrast."""
 
 
 @dataclass(frozen=True)
@@ -58,7 +65,9 @@ class LoadedScan:
     name: str = "the scan"
     """The source as messages name it."""
     header: Any = None
-    """What writing on the same geometry needs: NIfTI's forms, or the DICOM slices' places."""
+    """What writing on the same geometry needs: NIfTI's forms, NRRD's units or DICOM's slices."""
+    source_channels: int = 1
+    """How many channels or time points the source has."""
 
 
 @dataclass(frozen=True)
@@ -72,51 +81,79 @@ def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
     """Read a header. Each format's library is imported only when it is needed."""
     if isinstance(source, tuple) and len(source) == 2:
         return open_array(np.asarray(source[0]), np.asarray(source[1]))
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
-    if path and not path.exists():
-        raise Refusal(path, "no such file or folder", "Check the path")
-    if hasattr(source, "dataobj") or (
-        path and path.is_file() and ending_of(path) in NIBABEL_ENDINGS
-    ):
-        return open_nibabel(path or source)
-    if hasattr(source, "GetDirection") or (
-        path and path.is_file() and ending_of(path) in VOLUME_ENDINGS
-    ):
-        return open_itk_file(path) if path else open_itk_image(source)
-    if path is None:
+    if hasattr(source, "dataobj"):
+        return open_nibabel(source)
+    if hasattr(source, "GetDirection"):
+        return open_itk_image(source)
+    if not isinstance(source, str | os.PathLike):
         fix = "Pass a path, a nibabel or SimpleITK image, or (array, affine)"
         raise Refusal(f"the {type(source).__name__}", "has no geometry", fix)
-    if not (path.is_dir() or is_dicom(path)):
+    path = Path(source)
+    if not path.exists():
+        raise Refusal(path, "no such file or folder", "Check the path")
+    if path.is_dir() or is_dicom(path):
+        return open_series(path, options.series, options.channel)
+    ending = ending_of(path)
+    if ending in UNREAD_ENDINGS:
+        raise Refusal(path, f"{ending} files are not read", "Convert it to NIfTI or NRRD")
+    if ending not in VOLUME_ENDINGS:
         raise Refusal(path, "not an image in a known format", _FORMATS)
-    return open_series(path, options.series, options.channel)
+    if ending in NIBABEL_ENDINGS or (ending in MINC_ENDINGS and not _is_hdf5(path)):
+        return open_nibabel(path)
+    return open_itk_file(path)
+
+
+def _is_hdf5(path: Path) -> bool:
+    """MINC 2 is, and only ITK reads it. MINC 1 is not, and only nibabel reads it."""
+    with reading(path, "a file"), path.open("rb") as file:
+        return file.read(4) == b"\x89HDF"
 
 
 def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
     """Read intensities as float32, with NaN for what is not finite. The source is not changed."""
     stored = open_volume(source, options)
-    name, shape = stored.name, stored.grid.shape
+    name, shape = printable(stored.name), stored.grid.shape
+    check_extent(name, stored.grid)
+    if stored.is_colour:
+        raise not_grey(name)
     if min(shape) < 2:
         problem = f"is a single slice ({shape_text(shape)})"
         raise Refusal(name, problem, "Give the whole 3D scan, or for DICOM its folder")
     channel = stored.channel(options.channel)
-    start, missing, low, high = 0, 0, np.nan, np.nan
+    notes = stored.notes
     with reading(name, "an image"), np.errstate(over="ignore"):
         voxels = np.empty(shape, np.float32, order="F")
-        for slab in stored.slabs(channel):
-            part = voxels[:, :, start : start + slab.shape[2]]
-            part[...] = slab
-            start += slab.shape[2]
-            if slab.dtype.kind == "f" and (unknown := ~np.isfinite(part)).any():
-                part[unknown] = np.nan
-                missing += int(np.count_nonzero(unknown))
-            low = np.fmin(low, np.fmin.reduce(part, axis=None))
-            high = np.fmax(high, np.fmax.reduce(part, axis=None))
+        missing, low, high = _fill(voxels, stored.slabs(channel))
+        if _LARGEST_OFFSET * (high - low) < abs(low):
+            offset = min(map(_lowest, stored.slabs(channel)))
+            shifted = (np.subtract(slab, offset, dtype=float) for slab in stored.slabs(channel))
+            missing, low, high = _fill(voxels, shifted)
+            notes += (f"its values lie far from 0, so the lowest, {offset:.10g}, is subtracted",)
     if not low < high:
         raise Refusal(name, "has the same value everywhere", "Check the export that made it")
-    notes = stored.notes
     if missing and not getattr(stored.header, "resampled", False):
         notes += (f"{missing:,} NaN or infinite voxels are treated as outside the scan",)
-    return LoadedScan(Scan(voxels, stored.grid, stored.modality), notes, name, stored.header)
+    scan = Scan(voxels, stored.grid, stored.modality)
+    return LoadedScan(scan, notes, name, stored.header, stored.channels)
+
+
+def _fill(voxels: np.ndarray, slabs: Iterable[np.ndarray]) -> tuple[int, float, float]:
+    """Returns how many voxels are not finite, and the lowest and highest of the others."""
+    start, missing, low, high = 0, 0, np.nan, np.nan
+    for slab in slabs:
+        part = voxels[:, :, start : start + slab.shape[2]]
+        part[...] = slab
+        start += slab.shape[2]
+        if slab.dtype.kind == "f" and (unknown := ~np.isfinite(part)).any():
+            part[unknown] = np.nan
+            missing += int(np.count_nonzero(unknown))
+        low = np.fmin(low, np.fmin.reduce(part, axis=None))
+        high = np.fmax(high, np.fmax.reduce(part, axis=None))
+    return missing, float(low), float(high)
+
+
+def _lowest(slab: np.ndarray) -> float:
+    return float(np.min(slab.astype(float), where=np.isfinite(slab), initial=np.inf))
 
 
 def find_scans(
@@ -128,6 +165,7 @@ def find_scans(
         if not path.exists():
             raise Refusal(path, "no such file or folder", "Check the path")
         if path.is_dir():
+            report_other_images(path)
             files = _one_channel(volume_files(path), options)
             scans = [ScanSource(name_of(file), file) for file in files] + list(series_below(path))
         else:
@@ -151,7 +189,8 @@ def series_below(top: Path) -> Iterator[ScanSource]:
         contents = entries(folder)
         pending += [path for path in reversed(contents) if path.is_dir()]
         if any(map(is_dicom, contents)) and holds_images(folder):
-            yield ScanSource("_".join(folder.relative_to(top).parts) or name_of(top), folder)
+            name = portable("_".join(folder.relative_to(top).parts))
+            yield ScanSource(name or name_of(top), folder)
 
 
 def named_apart(scans: list[ScanSource]) -> list[ScanSource]:
@@ -165,8 +204,9 @@ def named_apart(scans: list[ScanSource]) -> list[ScanSource]:
         name, folders = scan.name, namesakes[folded(scan.name)]
         if len(folders) > 1:
             shared = _shared_depth(folders)
-            own = [part for part in scan.path.absolute().parent.parts[shared:] if part != ".."]
-            name = stem = "_".join([*(re.sub(r"[:\\/]|^\.", "", part) for part in own), name])
+            parents = scan.path.absolute().parent.parts[shared:]
+            parts = [re.sub(r"[:\\/]|^\.", "", part) for part in parents if part != ".."]
+            name = stem = portable("_".join([*parts, name]))
             number = 1
             while folded(name) in taken:
                 number += 1

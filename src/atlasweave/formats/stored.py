@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from atlasweave.formats.files import Refusal
+from atlasweave.formats.files import Refusal, reading
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import Modality
 
@@ -33,9 +35,26 @@ class Stored:
     notes: tuple[str, ...] = ()
     modality: Modality | None = None
     """What the file states, if anything."""
+    is_colour: bool = False
+    """The first three channels are red, green and blue."""
+    value_step: float = 0
+    """The slope by which stored integers were scaled, if they were."""
+    all_slabs: Callable[[], Iterator[np.ndarray]] | None = None
+    """Every channel's `slab_spans` in turn, from a file in which seeking is slow."""
 
     def __post_init__(self) -> None:
-        check_grid(self.name, self.grid, self.channels)
+        _check_layout(self.name, self.grid, self.channels)
+
+    def every_channel(self) -> Iterator[Iterator[np.ndarray]]:
+        """Each channel's slabs, to be read in order."""
+        if self.all_slabs is None:
+            yield from map(self.slabs, range(self.channels))
+            return
+        slabs = self.all_slabs()
+        for _ in range(self.channels):
+            yield islice(slabs, len(slab_spans(self.grid.shape)))
+        with reading(self.name, "an image"):
+            next(slabs, None)  # on to the checksum
 
     def channel(self, choice: int | None) -> int:
         """The channel to read. A choice is for the files that need one, in a mixed cohort."""
@@ -48,6 +67,11 @@ class Stored:
 
 
 def check_grid(name: str, grid: Grid, channels: int = 1) -> None:
+    _check_layout(name, grid, channels)
+    check_extent(name, grid)
+
+
+def _check_layout(name: str, grid: Grid, channels: int) -> None:
     size = shape_text(grid.shape + (channels,) * (channels > 1))
     if min(*grid.shape, channels) < 1:
         raise Refusal(name, f"has no voxels ({size})", "Export it again")
@@ -57,6 +81,9 @@ def check_grid(name: str, grid: Grid, channels: int = 1) -> None:
     if not (np.isfinite(grid.affine).all() and grid.voxel_ml * 1e4 > grid.spacing_mm.prod()):
         problem = "has a voxel size or axes that are zero, parallel or not numbers"
         raise Refusal(name, problem, "Correct its geometry")
+
+
+def check_extent(name: str, grid: Grid) -> None:
     if grid.extent_mm.max() > MAX_EXTENT_MM:
         problem = f"claims to be {grid.extent_mm.max() / 1000:.0f} m across, over the limit of 10 m"
         raise Refusal(name, problem, "Correct its voxel size or units")
@@ -64,7 +91,15 @@ def check_grid(name: str, grid: Grid, channels: int = 1) -> None:
 
 def check_numbers(name: str, dtype: np.dtype) -> None:
     if dtype.kind not in "buif":
-        raise Refusal(name, "holds colours, complex numbers or text", "Save it as grey values")
+        raise not_grey(name)
+
+
+def not_grey(name: str) -> Refusal:
+    return Refusal(name, "holds colours, complex numbers or text", "Save it as grey values")
+
+
+def is_colour(dtype: np.dtype) -> bool:
+    return dtype.names in (("R", "G", "B"), ("R", "G", "B", "A"))
 
 
 def shape_text(shape: Sequence[int]) -> str:
@@ -96,7 +131,9 @@ def open_array(array: np.ndarray, affine: np.ndarray, name: str = "the array") -
         raise Refusal(
             name, "its affine is not 4x4 numbers", "Pass (voxels, index-to-RAS-mm affine)"
         )
+    if colour := is_colour(array.dtype):
+        array = array[..., None].view(np.uint8)
     check_numbers(name, array.dtype)
     shape, channels = split_shape(array.shape)
     grid = Grid(shape, affine.astype(np.float64))
-    return Stored(name, grid, channels, lambda channel: slabs_of(array, channel))
+    return Stored(name, grid, channels, partial(slabs_of, array), is_colour=colour)

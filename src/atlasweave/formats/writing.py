@@ -1,5 +1,6 @@
 """Volumes out, on the geometry of the scan that they belong to."""
 
+import gzip
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,12 +8,14 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal, ending_of
+from atlasweave.formats.headers.nrrd import nrrd_header
+from atlasweave.formats.headers.units import SpaceUnits
 from atlasweave.formats.labels import structures_in
 from atlasweave.formats.scans import LoadedScan
+from atlasweave.formats.stored import slab_spans
 from atlasweave.formats.structures import slicer_tags
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.atomic import published
-lazy from atlasweave.formats.itk import write_nrrd
 lazy from atlasweave.formats.nifti import write_nifti
 
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
@@ -54,6 +57,18 @@ def _write(
         raise ValueError(f"voxels of shape {voxels.shape} are not on a grid of shape {grid.shape}")
     with published(path) as draft:
         if ending.endswith(".nrrd"):
-            write_nrrd(draft, voxels, grid, tags)
+            _write_nrrd(draft, voxels, like, tags)
         else:
             write_nifti(draft, voxels, grid, like.header, intent=intent)
+
+
+def _write_nrrd(path: Path, voxels: np.ndarray, like: LoadedScan, tags: dict[str, str]) -> None:
+    """Not through ITK, which drops units, ignores a full disk and aborts on some names."""
+    units = like.header if isinstance(like.header, SpaceUnits) else None
+    grid = units.from_mm(like.scan.grid) if units else like.scan.grid
+    with path.open("wb") as file:
+        file.write(nrrd_header(voxels, grid, tags, units))
+        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+            for span in slab_spans(grid.shape):
+                slab = voxels[:, :, span].astype(voxels.dtype.newbyteorder("<"), copy=False)
+                packed.write(slab.swapaxes(0, 2).tobytes())

@@ -1,0 +1,1 @@
+"""What headers say that ITK does not pass on."""
