@@ -62,6 +62,19 @@ def test_a_copy_is_of_the_same_subject_as_its_original(tmp_path, copy):
     assert groups_of(tmp_path, [*COHORT, copy(*COHORT[1])]) == [[0], [1, 4], [2], [3]]
 
 
+def test_different_people_in_one_template_space_stay_apart(tmp_path):
+    grid = Grid.regular((40, 40, 40), 1)
+    radius = np.linalg.norm(np.indices(grid.shape) - 19.5, axis=0)
+    labels = LabelMap((radius < 12).astype(np.uint8), grid)
+    shared, *textures = ndimage.gaussian_filter(
+        np.random.default_rng(0).normal(size=(5, *grid.shape)), (0, 1, 1, 1)
+    )
+    scans = [(radius < 17) * (500 + 200.0 * labels.voxels + 200 * (shared + t)) for t in textures]
+    assert np.corrcoef(scans[0].ravel(), scans[1].ravel())[0, 1] > 0.99
+    pairs = [(Scan(voxels.astype(np.float32), grid), labels) for voxels in scans]
+    assert groups_of(tmp_path, pairs) == [[0], [1], [2], [3]]
+
+
 def test_subjects_and_copies_join_through_each_other(tmp_path):
     pairs, subjects = [*COHORT, noisy(*COHORT[3])], ["Ann", None, "", "bo", " ann"]
     assert groups_of(tmp_path, pairs, subjects) == [[0, 3, 4], [1], [2]]
@@ -82,6 +95,21 @@ def test_real_people_stay_apart_and_their_copies_do_not(tmp_path):
     assert groups == [[0, 8], *([number] for number in range(1, 8))]
 
 
+def test_two_scans_of_one_person_do_not_raise_the_expected_dice(tmp_path):
+    first, second = phantom_cohort(2, size=24)
+    noise = np.random.default_rng(0).standard_normal(first[0].grid.shape, np.float32)
+    cases = {
+        "a": first,
+        "b": second,
+        "copy": (Scan(first[0].voxels + noise, first[0].grid), first[1]),
+    }
+    pairs = {name: [(v.voxels, v.grid.affine) for v in case] for name, case in cases.items()}
+    info = atlasweave.build(pairs, tmp_path / "library")
+    assert "a, copy count as one subject" in info.notes[0]
+    assert np.mean([structure.dice_range[1] for structure in info.structures]) < 0.95
+    assert {s.expected_dice for s in atlasweave.remove(info, "b").structures} == {None}
+
+
 def test_build_and_add_keep_the_subject(quick, tmp_path):
     def build(*subjects):
         rows = [
@@ -92,7 +120,7 @@ def test_build_and_add_keep_the_subject(quick, tmp_path):
         return atlasweave.build(tmp_path / "pairs.csv", tmp_path / "library")
 
     write_dataset(tmp_path / "set", COHORT[:3])
-    assert {s.expected_dice for s in build("ann", "ann", "ann").structures} == {None}
+    assert len(open_library(build("ann", "ann", "ann").path).by_subject) == 1
     info = build("ann", "ann", "bo")
     assert info.structures[0].expected_dice and not info.notes
     atlasweave.add(info, *[(v.voxels, v.grid.affine) for v in COHORT[3]], name="x", subject="bo")

@@ -22,7 +22,10 @@ _MOST_VOXELS_ACROSS = 96
 _PATCH_OFFSETS = np.array(list(product(range(-2, 3), repeat=3)))
 _CONTRAST_SIGMA = 2.0
 _OFFSET_TOLERANCE = 1.5
+_LABEL_MARGIN = 2
 
+_SMOOTH_SHARE = 0.7
+"""The rest of a region lies on edges, which scans share if they were cut out with one mask."""
 _LEAST_SIGMA_VOXELS = 0.5
 """A narrower Gaussian is too coarsely sampled to have a derivative."""
 _LEAST_CONTRAST_SHARE = 0.2
@@ -44,12 +47,13 @@ class Keypoints:
     @classmethod
     def of(cls, scan: Scan, labels: LabelMap, scale_mm: float) -> Keypoints:
         """Those of the labelled region, which even a cropped copy holds."""
-        region = scan.crop(_central(bounding_box(labels.voxels) or scan.grid.whole, scan.grid))
-        voxels_per_unit = scale_mm / region.grid.spacing_mm
-        texture = _texture(region.voxels, voxels_per_unit)
+        box = _central(bounding_box(labels.voxels) or scan.grid.whole, scan.grid)
+        voxels, voxels_per_unit = _centred(scan.voxels[box]), scale_mm / scan.grid.spacing_mm
+        texture = _texture(voxels, voxels_per_unit)
         strength = np.abs(texture)
-        window = 2 * np.maximum(np.round(voxels_per_unit), 1).astype(int) + 1
-        peaks = np.argwhere((strength == ndimage.maximum_filter(strength, window)) & (strength > 0))
+        is_peak = (strength == _nearby_maximum(strength, voxels_per_unit)) & (strength > 0)
+        near_labels = _nearby_maximum(labels.voxels[box] > 0, _LABEL_MARGIN * voxels_per_unit)
+        peaks = np.argwhere(is_peak & _off_edges(voxels, near_labels, voxels_per_unit))
         peaks = peaks[np.argsort(-strength[*peaks.T], kind="stable")[:_COUNT]]
         points = peaks[:, None] + _PATCH_OFFSETS * voxels_per_unit
         patches = ndimage.map_coordinates(texture, np.moveaxis(points, -1, 0), float, order=1)
@@ -70,15 +74,32 @@ class Keypoints:
         return bool(votes.max() >= max(_LEAST_MATCHES, _LEAST_MATCHED_SHARE * covered))
 
 
+def _centred(voxels: np.ndarray) -> np.ndarray:
+    """Less their mean, with 0 where nothing was measured."""
+    measured = np.isfinite(voxels)
+    return np.where(measured, voxels - voxels[measured].sum() / max(int(measured.sum()), 1), 0)
+
+
+def _off_edges(voxels: np.ndarray, region: np.ndarray, voxels_per_unit: np.ndarray) -> np.ndarray:
+    """The part of a mask with the weakest gradients nearby."""
+    if not region.any():
+        return region
+    sigma = np.maximum(voxels_per_unit, _LEAST_SIGMA_VOXELS)
+    gradient = _nearby_maximum(ndimage.gaussian_gradient_magnitude(voxels, sigma), voxels_per_unit)
+    return region & (gradient <= np.quantile(gradient[region], _SMOOTH_SHARE))
+
+
+def _nearby_maximum(voxels: np.ndarray, radius_voxels: np.ndarray) -> np.ndarray:
+    return ndimage.maximum_filter(voxels, 2 * np.maximum(radius_voxels.round(), 1).astype(int) + 1)
+
+
 def _texture(voxels: np.ndarray, voxels_per_unit: np.ndarray) -> np.ndarray:
     """The mixed derivative along all three axes, over its local mean magnitude.
 
-    Both steps weaken the long, strong edges that all scans of an anatomy share.
+    Both steps favour spots over the long, strong edges that all scans of an anatomy share.
     """
-    measured = np.isfinite(voxels)
-    centred = np.where(measured, voxels - voxels[measured].sum() / max(measured.sum(), 1), 0)
     sigma = np.maximum(voxels_per_unit, _LEAST_SIGMA_VOXELS)
-    derivative = ndimage.gaussian_filter(centred, sigma, order=1)
+    derivative = ndimage.gaussian_filter(voxels, sigma, order=1)
     contrast = ndimage.gaussian_filter(np.abs(derivative), _CONTRAST_SIGMA * voxels_per_unit)
     return derivative / (contrast + (_LEAST_CONTRAST_SHARE * contrast.mean() or 1))
 

@@ -62,4 +62,4 @@ def _keypoints(atlas: Atlas, scale_mm: float) -> Keypoints:
     def find() -> Arrays:
         return vars(Keypoints.of(atlas.scan(), atlas.annotation().labels, scale_mm))
 
-    return Keypoints(**atlas.derived("keypoints", (1, scale_mm), find))
+    return Keypoints(**atlas.derived("keypoints", (2, scale_mm), find))

@@ -203,10 +203,7 @@ def _prepare(library: Library, place: int) -> None:
 
 
 def _with_learning(library: Library) -> Library:
-    learned = auto.learn(library)
-    if len(library.by_subject) < 2:
-        learned = replace(learned, atlas_dice={})
-    return replace(library, learned=learned)
+    return replace(library, learned=auto.learn(library))
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:
