@@ -42,9 +42,16 @@ def test_every_spelling_gives_the_same_ras_points(tmp_path, name, text):
     assert read(tmp_path / name, text) == POINTS
 
 
-@pytest.mark.parametrize("text", ["1,300.125", "1.300,125", "1\xa0300,125", "1300,125\0"])
-def test_grouped_digits(tmp_path, text):
-    assert read(tmp_path / "a.csv", f'x,y,z\n0,0,"{text}"') == {"1": [0, 0, 1300.125]}
+@pytest.mark.parametrize("text", ["1,300.125", "1.300,125", "1\xa0300,125"])
+def test_thousands_separators_are_not_guessed(tmp_path, text):
+    with pytest.raises(InputError, match=r"line 2 has .* for z\. Write a plain number"):
+        read(tmp_path / "a.csv", f'x,y,z\n0,0,"{text}"')
+
+
+@pytest.mark.parametrize("row", [",Total,5,7,9", "TOTAL:,,5,7,9", "3,Grand total,,,", ",,Mean,3,4"])
+def test_a_summary_row_is_not_a_point(tmp_path, row):
+    text = f"n,name,x,y,z\n1,total hip,1,2,3\n2,summit,4,5,6\n{row}\n"
+    assert read(tmp_path / "a.csv", text) == {"total hip": [1, 2, 3], "summit": [4, 5, 6]}
 
 
 @pytest.mark.parametrize("name", ["a.csv", "a.fcsv", "a.mrk.json"])

@@ -23,6 +23,7 @@ from atlasweave.formats.structures import (
     merged_by_name,
     read_dataset_labels,
     read_itksnap_labels,
+    require_shared_structure,
 )
 from atlasweave.image.volumes import LabelMap, Modality, Scan, Structure
 from atlasweave.runtime.errors import InputError
@@ -84,9 +85,14 @@ def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refu
     for case in cases:
         if case.labels.is_dir() or not ending_of(case.labels).startswith(".nii"):
             with suppress(Refusal):  # reported when the case is read
-                named += named_structures(case.labels)
+                named.append(named_structures(case.labels))
+    if len(named) == len(cases) and all(named):
+        try:
+            require_shared_structure(path, named)
+        except Refusal as refusal:
+            refusals.append(refusal)
     declared_ids = frozenset(structure.id for structure in declared)
-    structures = merged_by_name(declared, named)
+    structures = merged_by_name(declared, *named)
     return Dataset(path, tuple(cases), structures, declared_ids, modality), refusals
 
 

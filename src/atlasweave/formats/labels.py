@@ -1,6 +1,7 @@
 """Label maps in: exact ids from one volume, or named masks laid over one another."""
 
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -23,6 +24,7 @@ from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
 from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, check_extent, slabs_of
+from atlasweave.formats.structure_names import without_case_name
 from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
 from atlasweave.image.volumes import LabelMap, Structure
 lazy from atlasweave.formats.dicom.labels import dicom_segments
@@ -119,7 +121,20 @@ def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) 
             raise Refusal(file, "has several values, so it is not one structure's mask", fix)
         return labels, notes
 
-    return [Segment(Structure(0, printable(stem_of(file))), partial(read, file)) for file in files]
+    names = without_case_name([stem_of(file) for file in files], _case_names(files[0]))
+    return [
+        Segment(Structure(0, printable(name)), partial(read, file))
+        for name, file in zip(names, files, strict=True)
+    ]
+
+
+def _case_names(mask: Path) -> list[str]:
+    """The folders above a mask that stand for a case. Others may be named after the anatomy."""
+    return [
+        folder.name
+        for folder in mask.absolute().parents[:2]
+        if re.search(r"\d", folder.name) or re.match("labels|masks", folder.parent.name.lower())
+    ]
 
 
 def _label_map(stored: Stored, options: ReadOptions, on: LoadedScan | None) -> Noted:

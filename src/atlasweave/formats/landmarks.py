@@ -11,10 +11,12 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from atlasweave.formats.files import Refusal, reading
+from atlasweave.formats.files import Refusal, name_of, portable, reading
 from atlasweave.formats.structures import one_line, read_json
 from atlasweave.formats.tables import read_csv, write_csv
 from atlasweave.runtime.atomic import published
+
+LANDMARK_ENDINGS = _MARKUPS, _JSON, _FCSV, _CSV = ".mrk.json", ".json", ".fcsv", ".csv"
 
 _SIGNS = {"RAS": (1, 1, 1), "LPS": (-1, -1, 1)}
 _MM_PER_UNIT = {"mm": 1.0, "um": 0.001}
@@ -36,10 +38,21 @@ _COLUMNS = {
 _Points = Iterator[tuple[str, np.ndarray]]
 
 
+def landmark_format(path: Path) -> str:
+    """The usual ending of the format that a file is taken to have."""
+    return {_JSON: _MARKUPS, _FCSV: _FCSV}.get(path.suffix.lower(), _CSV)
+
+
+def scan_name_of(path: Path) -> str:
+    """The name of the scan that a file of landmarks, or any other, is named after."""
+    ending = next((end for end in LANDMARK_ENDINGS if path.name.lower().endswith(end)), None)
+    return portable(path.name[: -len(ending)]) if ending else name_of(path)
+
+
 def read_landmarks(path: str | os.PathLike) -> dict[str, np.ndarray]:
     """Points in RAS mm, by name and in the file's order."""
     path = Path(path)
-    reader = {".json": _from_markups, ".fcsv": _from_fcsv}.get(path.suffix.lower(), _from_table)
+    reader = {_MARKUPS: _from_markups, _FCSV: _from_fcsv, _CSV: _from_table}[landmark_format(path)]
     points: dict[str, np.ndarray] = {}
     with reading(path, "a list of landmarks"):
         for number, (name, point) in enumerate(reader(path), 1):
@@ -59,11 +72,11 @@ def write_landmarks(path: str | os.PathLike, points_mm: Mapping[str, ArrayLike])
     path = Path(path)
     ras = {name: np.asarray(point, float) for name, point in points_mm.items()}
     lps = {name: (point * _SIGNS["LPS"]).tolist() for name, point in ras.items()}
-    if path.suffix.lower() not in (".json", ".fcsv"):
+    if landmark_format(path) == _CSV:
         rows = ([name, *point.tolist(), "RAS"] for name, point in ras.items())
         return write_csv(path, ["name", "x", "y", "z", "space"], rows)
     with published(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
-        if path.suffix.lower() == ".json":
+        if landmark_format(path) == _MARKUPS:
             points = [{"label": name, "position": point} for name, point in lps.items()]
             markup = {"type": "Fiducial", "coordinateSystem": "LPS", "controlPoints": points}
             json.dump({"@schema": _SCHEMA, "markups": [markup]}, file, indent=1)
@@ -105,6 +118,8 @@ def _from_fcsv(path: Path) -> _Points:
 
 def _from_table(path: Path) -> _Points:
     for row in read_csv(path, _COLUMNS, required=("x", "y", "z")):
+        if row.is_summary:
+            continue
         headed = (-1 if "l" in row.cells else 1, -1 if "p" in row.cells else 1, 1)
         signs = _signs(path, row.cells["space"]) if "space" in row.cells else np.array(headed)
         yield row.cells.get("name", ""), signs * [row.number(axis) for axis in "xyz"]

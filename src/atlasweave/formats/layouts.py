@@ -140,6 +140,8 @@ def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
         raise Refusal(table, "is not a data set", fix)
     cases = []
     for row in read_csv(table, _COLUMNS, required=("image", "labels")):
+        if row.is_summary and not (row.cells["image"] and row.cells["labels"].strip("0123456789")):
+            continue
         paths = []
         for column in ("image", "labels"):
             cell = row.cells[column]

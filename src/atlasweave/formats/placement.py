@@ -26,15 +26,15 @@ def place_labels(
 
     A `trusted` geometry, such as Slicer's, is followed wherever it leads.
     """
-    own, same_shape = labels.grid, labels.grid.shape == grid.shape
-    steps = _whole_steps(own, grid)
-    same_place = _same_place(own, grid)
+    source, same_shape = labels.grid, labels.grid.shape == grid.shape
+    steps = _whole_steps(source, grid)
+    same_place = _same_place(source, grid)
     # A lost geometry has no origin, and may fill the same place by chance.
-    if same_grid and same_shape and not (same_place and own.origin_mm.any()):
+    if same_grid and same_shape and not (same_place and source.origin_mm.any()):
         return LabelMap(labels.voxels, grid), ()
-    shifted = steps is not None and sorted(own.shape) == sorted(grid.shape)
+    shifted = steps is not None and sorted(source.shape) == sorted(grid.shape)
     notes: tuple[str, ...] = ()
-    if steps is not None and (trusted or not shifted or _fills(steps, own, grid)):
+    if steps is not None and (trusted or not shifted or _fills(steps, source, grid)):
         placed = _copied(labels.voxels, steps, grid)
         if placed.size != labels.voxels.size or trusted or not shifted:
             lost = np.count_nonzero(labels.voxels) - np.count_nonzero(placed)
@@ -46,7 +46,9 @@ def place_labels(
         problem = f"has the shape of {names[1]}, but not its position, axes or voxel size"
         raise Refusal(names[0], problem, "If they match voxel for voxel, pass --same-grid")
     else:
-        problem = f"its {_described(own)} do not line up with the {_described(grid)} of {names[1]}"
+        problem = (
+            f"its {_described(source)} do not line up with the {_described(grid)} of {names[1]}"
+        )
         raise Refusal(names[0], problem, "Check the pairing, or resample it onto that grid")
     if notes and not placed.any() and labels.voxels.any():
         raise Refusal(names[0], f"all its labels lie outside {names[1]}", "Check the pairing")
@@ -94,7 +96,7 @@ def _copied(voxels: np.ndarray, steps: np.ndarray, grid: Grid) -> np.ndarray:
     if turned.shape == grid.shape and not starts.any():
         return turned
     box = tuple(map(slice, starts, starts + turned.shape, strict=False))
-    own, shared = overlap(box, grid.whole)
+    inside, shared = overlap(box, grid.whole)
     placed = np.zeros(grid.shape, voxels.dtype, order="F")
-    placed[shared] = turned[own]
+    placed[shared] = turned[inside]
     return placed

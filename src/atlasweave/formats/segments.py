@@ -8,7 +8,7 @@ import numpy as np
 
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.placement import place_labels
-from atlasweave.formats.structures import name_key
+from atlasweave.formats.structure_names import matching_keys, name_key
 from atlasweave.image.grid import Box, Grid, bounding_box
 from atlasweave.image.volumes import LabelMap, Structure
 
@@ -27,7 +27,8 @@ def overlay(
     name: str, segments: Sequence[Segment], structures: Sequence[Structure], grid: Grid | None
 ) -> tuple[LabelMap, tuple[Structure, ...], tuple[str, ...]]:
     """Give each segment its namesake's id. Where they overlap, the smaller structure wins."""
-    by_name = {name_key(structure.name): structure for structure in structures}
+    keys = matching_keys([[s.name for s in structures], [s.structure.name for s in segments]])
+    by_name = {keys[structure.name]: structure for structure in structures}
     parts: dict[Structure, list[tuple[Box, np.ndarray]]] = defaultdict(list)
     notes: list[str] = []
     for segment in segments:
@@ -36,13 +37,13 @@ def overlay(
         volume, moves = place_labels(volume, grid, names=(name, "its other masks"))
         notes += remarks + moves
         mask = volume.voxels == segment.value if segment.value else volume.voxels != 0
-        own = parts[by_name[name_key(segment.structure.name)]]
+        masks = parts[by_name[keys[segment.structure.name]]]
         if box := bounding_box(mask):
-            own.append((box, mask[box].copy("K")))
+            masks.append((box, mask[box].copy("K")))
     if grid is None:
         raise Refusal(name, "holds no structures", "Export it again with its segments")
     voxels = np.zeros(grid.shape, np.min_scalar_type(max((s.id for s in parts), default=0)), "F")
-    sizes = {s: sum(np.count_nonzero(mask) for _, mask in own) for s, own in parts.items()}
+    sizes = {s: sum(np.count_nonzero(mask) for _, mask in masks) for s, masks in parts.items()}
     names = {structure.id: structure.name for structure in parts}
     overlaps: Counter[str] = Counter()
     for structure in sorted(parts, key=lambda s: (-sizes[s], name_key(s.name))):
@@ -55,5 +56,5 @@ def overlay(
     if overlaps:
         pairs = listed([f"{pair} ({count:,} voxels)" for pair, count in overlaps.most_common()])
         notes.append(f"structures overlap, and the smaller one is kept: {pairs}")
-    own_structures = tuple(sorted(parts, key=lambda structure: structure.id))
-    return LabelMap(voxels, grid), own_structures, tuple(dict.fromkeys(notes))
+    present = tuple(sorted(parts, key=lambda structure: structure.id))
+    return LabelMap(voxels, grid), present, tuple(dict.fromkeys(notes))

@@ -3,12 +3,15 @@
 import colorsys
 import json
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 
-from atlasweave.formats.files import Refusal, folded, reading
+from atlasweave.formats.files import Refusal, listed, reading
+from atlasweave.formats.structure_names import matching_keys
+from atlasweave.formats.structure_names import name_key as name_key
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 
@@ -35,30 +38,29 @@ def structures_for(ids: Iterable[int], known: Iterable[Structure] = ()) -> tuple
 
 def ignore_id(structures: Iterable[Structure]) -> int | None:
     """The id by which an nnU-Net data set marks voxels that nobody has labelled, if it has one."""
-    return next((own.id for own in structures if own.name == "ignore"), None)
+    return next((structure.id for structure in structures if structure.name == "ignore"), None)
 
 
-def name_key(name: str) -> str:
-    """Equal for `Left kidney`, `left_kidney` and `LEFT-KIDNEY`."""
-    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
-
-
-def merged_by_name(known: Sequence[Structure], found: Iterable[Structure]) -> tuple[Structure, ...]:
+def merged_by_name(
+    known: Sequence[Structure], *files: Iterable[Structure]
+) -> tuple[Structure, ...]:
     """Add structures whose ids mean something only within their own files.
 
     A known name keeps its id. A new one keeps the id that its files agree on if that is free,
     and otherwise gets the next one above all others.
     """
     result = {structure.id: structure for structure in known}
-    known_ids = {name_key(structure.name): structure.id for structure in known}
+    found = [list(file) for file in files]
+    keys = matching_keys([s.name for s in source] for source in (known, *found))
+    known_ids = {keys[structure.name]: structure.id for structure in known}
     namesakes = defaultdict(list)
-    for structure in found:
-        namesakes[name_key(structure.name)].append(structure)
+    for structure in chain(*found):
+        namesakes[keys[structure.name]].append(structure)
     homeless = []
     for key, (first, *others) in namesakes.items():
         if key in known_ids:
-            own = result[known_ids[key]]
-            result[own.id] = replace(own, colour=own.colour or first.colour)
+            namesake = result[known_ids[key]]
+            result[namesake.id] = replace(namesake, colour=namesake.colour or first.colour)
         elif first.id > 0 and first.id not in result and all(s.id == first.id for s in others):
             result[first.id] = first
         else:
@@ -66,6 +68,16 @@ def merged_by_name(known: Sequence[Structure], found: Iterable[Structure]) -> tu
     for label, structure in enumerate(homeless, max(result, default=0) + 1):
         result[label] = replace(structure, id=label)
     return tuple(result[label] for label in sorted(result))
+
+
+def require_shared_structure(dataset: Path, cases: Sequence[Collection[Structure]]) -> None:
+    """Refuse several cases of which no two have a structure in common."""
+    keys = matching_keys([structure.name for structure in case] for case in cases)
+    uses = Counter(key for case in cases for key in {keys[structure.name] for structure in case})
+    if len(cases) > 1 and max(uses.values(), default=0) == 1:
+        first, second = (listed(sorted(s.name for s in case), most=3) for case in cases[:2])
+        problem = f"its cases share no structure (one has {first}; another has {second})"
+        raise Refusal(dataset, problem, "Give each structure the same name or id in every case")
 
 
 def read_json(path: Path) -> dict:

@@ -13,7 +13,7 @@ from atlasweave.runtime.atomic import published
 
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
-_GROUPED = re.compile(r"[+-]?\d{1,3}([,.' ])\d{3}(?!\1)[.,]\d+")
+_SUMMARY = re.compile(r"(grand|sub)?totals?|sum|mean|average")
 
 
 @dataclass(frozen=True)
@@ -23,13 +23,13 @@ class Row:
     cells: dict[str, str]
     """Trimmed text for each column that the table has, under the name that was asked for."""
     delimiter: str
+    is_summary: bool
+    """Its first filled cell, or its name, is `Total` or the like, as spreadsheets add it."""
 
     def number(self, column: str) -> float:
         """A cell's number, which may have a decimal comma unless that could mark thousands."""
         cell = self.cells[column]
         text = unicodedata.normalize("NFKC", cell).replace("\N{MINUS SIGN}", "-")
-        if grouped := _GROUPED.fullmatch(text):
-            text = text.replace(grouped[1], "").replace(",", ".")
         if self.delimiter == ";" or not re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
             text = text.replace(",", ".")
         if not _NUMBER.fullmatch(text):
@@ -101,12 +101,14 @@ def _picked(
     picked = []
     for line, cells in rows:
         texts = [cell.strip().strip("\0") for cell in cells] + [""] * width
-        own = {name: _unescaped(texts[place]) for name, place in places.items()}
-        if any(own.values()) and not (texts[0].startswith("#") and not any(texts[1:])):
+        named = {name: _unescaped(texts[place]) for name, place in places.items()}
+        if any(named.values()) and not (texts[0].startswith("#") and not any(texts[1:])):
             if any(texts[width:]):
                 fix = "Put quotes around values that contain the separator"
                 raise Refusal(path, f"line {line} has more cells than the heading", fix)
-            picked.append(Row(path, line, own, delimiter))
+            titles = next(filter(None, texts)), named.get("name", "")
+            is_summary = any(_SUMMARY.fullmatch(heading_key(title)) for title in titles)
+            picked.append(Row(path, line, named, delimiter, is_summary))
     return picked
 
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from atlasweave.formats.labels import read_labels
-from atlasweave.formats.landmarks import read_landmarks, write_landmarks
+from atlasweave.formats.landmarks import landmark_format, read_landmarks, write_landmarks
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
 from atlasweave.formats.tables import write_csv
 from atlasweave.formats.transforms import write_affine, write_field
@@ -57,8 +57,7 @@ def match(
 
     if output is None:
         return find()
-    ending = landmarks.suffix.lower() if landmarks else ""
-    ending = {".json": ".mrk.json", ".fcsv": ".fcsv"}.get(ending, ".csv")
+    ending = landmark_format(landmarks) if landmarks else ""
     inputs = source, target, labels, landmarks
     names = [*_FILES, *[_LABELS_FILE] * bool(carried), *[f"landmarks{ending}"] * bool(points)]
     with publishing(output, names, overwrite=overwrite, inputs=inputs) as draft:
