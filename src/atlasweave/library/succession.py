@@ -9,7 +9,8 @@ import numpy as np
 
 from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.files import listed
-from atlasweave.formats.structures import name_key, structures_for
+from atlasweave.formats.structure_names import undecorated
+from atlasweave.formats.structures import structures_for
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.inventory import identities
@@ -88,8 +89,8 @@ class Predecessor:
         result = []
         for new in structures:
             old, (unnamed,) = earlier.get(new.id, new), structures_for([new.id])
-            known = new.name == unnamed.name or name_key(new.name) in map(name_key, old.aliases)
-            if known or new.name == old.name:
+            is_alias = undecorated(new.name) in map(undecorated, old.aliases)
+            if is_alias or new.name in (old.name, unnamed.name):
                 new = replace(old, colour=new.colour or old.colour)
             result.append(new)
         return tuple(result)

@@ -8,7 +8,8 @@ from pathlib import Path
 from atlasweave.formats.datasets import load_pair
 from atlasweave.formats.files import listed
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
-from atlasweave.formats.structures import ignore_id, name_key, one_line
+from atlasweave.formats.structure_names import name_key
+from atlasweave.formats.structures import ignore_id, one_line
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
