@@ -56,7 +56,7 @@ def test_a_crop_without_fat_or_air_needs_a_statement():
 @pytest.mark.parametrize(
     ("description", "channel", "modality"),
     [
-        ({"modality": {"0": "CT"}}, None, "CT"),
+        ({"modality": {"0": "CT", "note": "portal venous"}}, None, "CT"),
         ({"modality": "ct"}, 1, "CT"),
         ({"modality": ["MRI"]}, None, "MR"),
         ({"channel_names": {"0": "T1w", "1": "FLAIR"}}, None, "MR"),

@@ -4,7 +4,9 @@ from formats.samples import anatomy, assert_same, save, save_segments
 
 from atlasweave.formats.checks import check_dataset
 from atlasweave.formats.datasets import load_case, open_dataset
+from atlasweave.formats.labels import read_labels
 from atlasweave.formats.structure_names import matching_keys
+from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError
 
 _, LABELS = anatomy()
@@ -64,6 +66,15 @@ def test_names_that_one_case_tells_apart_stay_apart(tmp_path):
     dataset = open_dataset(data_set(tmp_path, a=("brain", "brain_mask"), b=("Brain", "Brain-Mask")))
     for case in dataset.cases:
         assert_same(load_case(dataset, case).labels, LABELS)
+
+
+def test_a_renamed_structure_keeps_its_earlier_names(tmp_path):
+    known = (
+        Structure(5, "left kidney", aliases=("Kidney_L",)),
+        Structure(6, "spleen", aliases=("Milz",)),
+    )
+    masks = data_set(tmp_path, a=("LeftKidney", "milz_seg")) / "labels/a"
+    assert_same(read_labels(masks, known=known).labels, np.array([0, 5, 6])[LABELS])
 
 
 def test_cases_that_share_no_structure_are_refused(tmp_path):

@@ -26,8 +26,8 @@ def stated_modality(folder: Path, channel: int | None) -> Modality | None:
         names = description.get("channel_names") or description.get("modality") or {}
         if not isinstance(names, dict):
             names = dict(enumerate([names] if isinstance(names, str) else names))
-    by_channel = {str(key).strip(): str(name) for key, name in names.items()}
-    chosen = [by_channel[str(channel)]] if str(channel) in by_channel else by_channel.values()
+    by_channel = {int(key): str(name) for key, name in names.items() if str(key).isdecimal()}
+    chosen = [by_channel[channel]] if channel in by_channel else by_channel.values()
     modalities = set(map(_modality_named, chosen))
     return modalities.pop() if len(modalities) == 1 else None
 

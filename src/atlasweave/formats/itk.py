@@ -108,12 +108,13 @@ def _as_minc(path: Path, stored: Stored) -> Stored:
 
 
 def _as_tiff(path: Path, stored: Stored) -> Stored:
-    note = "TIFF records no orientation; its axes are taken as left, posterior, superior"
-    spacing_mm = stated_spacing_mm(path, stored.tags.get("ImageDescription", ""))
-    if spacing_mm is None:
-        spacing_mm = stored.grid.spacing_mm
-        sizes = "x".join(f"{size:.3g}" for size in spacing_mm)
-        note += f". It states no slice spacing, and its voxels are taken as {sizes} mm"
+    stated_mm = stated_spacing_mm(path, stored.tags.get("ImageDescription", ""))
+    spacing_mm = stored.grid.spacing_mm if stated_mm is None else stated_mm
+    lacks = "no orientation and no slice spacing" if stated_mm is None else "no orientation"
+    sizes = "x".join(f"{size:.3g}" for size in spacing_mm)
+    note = (
+        f"it states {lacks}, and is taken as voxels of {sizes} mm along left, posterior, superior"
+    )
     grid = Grid(stored.grid.shape, LPS_TO_RAS @ np.diag([*spacing_mm, 1]))
     return replace(stored, grid=grid, notes=(note,), is_colour=stored.channels in (3, 4))
 

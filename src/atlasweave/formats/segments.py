@@ -8,7 +8,7 @@ import numpy as np
 
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.placement import place_labels
-from atlasweave.formats.structure_names import matching_keys, name_key
+from atlasweave.formats.structure_names import name_key, namesakes_among
 from atlasweave.image.grid import Box, Grid, bounding_box
 from atlasweave.image.volumes import LabelMap, Structure
 
@@ -27,8 +27,7 @@ def overlay(
     name: str, segments: Sequence[Segment], structures: Sequence[Structure], grid: Grid | None
 ) -> tuple[LabelMap, tuple[Structure, ...], tuple[str, ...]]:
     """Give each segment its namesake's id. Where they overlap, the smaller structure wins."""
-    keys = matching_keys([[s.name for s in structures], [s.structure.name for s in segments]])
-    by_name = {keys[structure.name]: structure for structure in structures}
+    keys, by_key = namesakes_among(structures, [segment.structure for segment in segments])
     parts: dict[Structure, list[tuple[Box, np.ndarray]]] = defaultdict(list)
     notes: list[str] = []
     for segment in segments:
@@ -37,7 +36,7 @@ def overlay(
         volume, moves = place_labels(volume, grid, names=(name, "its other masks"))
         notes += remarks + moves
         mask = volume.voxels == segment.value if segment.value else volume.voxels != 0
-        masks = parts[by_name[keys[segment.structure.name]]]
+        masks = parts[by_key[keys[segment.structure.name]]]
         if box := bounding_box(mask):
             masks.append((box, mask[box].copy("K")))
     if grid is None:

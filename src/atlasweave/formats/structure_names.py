@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 
 from atlasweave.formats.files import folded
+from atlasweave.image.volumes import Structure
 
 _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _WORD = re.compile(r"[lr]\d+|\d+|[^\W\d_]+|-$|[^\w\s.,:;()\[\]{}\"-]")
@@ -36,6 +37,20 @@ def undecorated(name: str) -> str:
     if not side and (joined := _JOINED_SIDE.search(text)):
         side, text = joined[0], _JOINED_SIDE.sub("", text, count=1)
     return f"{side} {text}" if words else name_key(name)
+
+
+def namesakes_among(
+    known: Sequence[Structure], *files: Sequence[Structure]
+) -> tuple[dict[str, str], dict[str, Structure]]:
+    """The `matching_keys` of all names, and the known structures by those of theirs."""
+    names = {
+        alias: structure
+        for structure in known
+        for alias in structure.aliases
+        if undecorated(alias) != undecorated(structure.name)
+    } | {structure.name: structure for structure in known}
+    keys = matching_keys([names, *([structure.name for structure in file] for file in files)])
+    return keys, {keys[name]: structure for name, structure in names.items()}
 
 
 def matching_keys(sources: Iterable[Iterable[str]]) -> dict[str, str]:

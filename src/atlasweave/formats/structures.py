@@ -4,14 +4,14 @@ import colorsys
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, listed, reading
-from atlasweave.formats.structure_names import matching_keys
 from atlasweave.formats.structure_names import name_key as name_key
+from atlasweave.formats.structure_names import namesakes_among
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 
@@ -46,20 +46,19 @@ def merged_by_name(
 ) -> tuple[Structure, ...]:
     """Add structures whose ids mean something only within their own files.
 
-    A known name keeps its id. A new one keeps the id that its files agree on if that is free,
-    and otherwise gets the next one above all others.
+    A known name or alias keeps its id. A new one keeps the id that its files agree on if that
+    is free, and otherwise gets the next one above all others.
     """
     result = {structure.id: structure for structure in known}
     found = [list(file) for file in files]
-    keys = matching_keys([s.name for s in source] for source in (known, *found))
-    known_ids = {keys[structure.name]: structure.id for structure in known}
+    keys, by_key = namesakes_among(known, *found)
     namesakes = defaultdict(list)
     for structure in chain(*found):
         namesakes[keys[structure.name]].append(structure)
     homeless = []
     for key, (first, *others) in namesakes.items():
-        if key in known_ids:
-            namesake = result[known_ids[key]]
+        if key in by_key:
+            namesake = by_key[key]
             result[namesake.id] = replace(namesake, colour=namesake.colour or first.colour)
         elif first.id > 0 and first.id not in result and all(s.id == first.id for s in others):
             result[first.id] = first
@@ -70,9 +69,9 @@ def merged_by_name(
     return tuple(result[label] for label in sorted(result))
 
 
-def require_shared_structure(dataset: Path, cases: Sequence[Collection[Structure]]) -> None:
+def require_shared_structure(dataset: Path, cases: Sequence[Sequence[Structure]]) -> None:
     """Refuse several cases of which no two have a structure in common."""
-    keys = matching_keys([structure.name for structure in case] for case in cases)
+    keys, _ = namesakes_among((), *cases)
     uses = Counter(key for case in cases for key in {keys[structure.name] for structure in case})
     if len(cases) > 1 and max(uses.values(), default=0) == 1:
         first, second = (listed(sorted(s.name for s in case), most=3) for case in cases[:2])
