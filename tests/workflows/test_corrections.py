@@ -7,8 +7,10 @@ from dataclasses import replace
 
 import nibabel
 import numpy as np
+import pydicom
 import pytest
 import SimpleITK as sitk
+from formats.samples import save_series
 from workflows.result_folders import contents, edit, paint, table
 
 import atlasweave
@@ -174,3 +176,33 @@ def test_a_folder_of_0_2_keeps_its_corrections(quick_library, phantom_dataset, p
         assert [result.status for result in results] == ["corrected", "corrected", last, last]
         assert [result.record.doubts for result in results] == [(), (DOUBT,), (), ()]
         assert contents(out, NIFTI, "phantom05.nii.gz") == saved
+
+
+def test_a_correction_of_0_2_outlives_a_new_way_to_read_its_scan(run, quick_library, scan, out):
+    write_folder_of_0_2(out, quick_library, atlasweave.segment(quick_library, scan), [scan])
+    paint(out / NIFTI, FIRST, 8)
+    original = scan.read_bytes()
+    edit(scan, lambda voxels: voxels[::-1])
+    with pytest.raises(SomeScansFailed, match="corrected on a scan whose voxels"):
+        run(scan)
+    scan.write_bytes(original)
+    edit(scan, lambda voxels: np.where(voxels == voxels.min(), np.nan, voxels))  # as padding is now
+    assert run(scan) == ["corrected"]
+
+
+def test_a_correction_follows_a_scan_whose_name_changes_case(run, scan, out):
+    run(scan)
+    paint(out / NIFTI, FIRST, 8)
+    assert run({"PHANTOM04": scan}) == ["corrected"]
+    assert painted(out / "PHANTOM04.nii.gz") == (8, 0) and len(table(out)) == 5
+
+
+def test_dicom_saved_unchanged_is_still_the_models(run, scan, out, tmp_path):
+    image = nibabel.load(scan)
+    save_series(tmp_path / "ct", np.asarray(image.dataobj).astype(np.int16), image.affine)
+    run(tmp_path / "ct", formats="dicom-seg,rtstruct")
+    for path in out.glob("*/ct.dcm"):
+        dataset = pydicom.dcmread(path)
+        dataset.SeriesDescription = "seen"
+        dataset.save_as(path)
+    assert run(tmp_path / "ct") == ["up to date"]

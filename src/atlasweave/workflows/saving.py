@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import filterfalse
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from atlasweave.results.corrections import (
     with_resaved,
 )
 from atlasweave.results.origin import Origin, labels_fingerprint, location_of
-from atlasweave.results.records import ScanRecord, picked, read_record, write_record
+from atlasweave.results.records import RECORDS, ScanRecord, picked, read_record, write_record
 from atlasweave.results.scan_files import (
     NIFTI,
     label_files,
@@ -103,13 +104,13 @@ class ScanOutput:
         )
         current = set(group.intact() if origin == group.origin else ())
         current |= set(edited_files(group)) - set(correction.superseded)
-        kinds = [
-            kind
-            for kind, file in self.files.items()
-            if file not in current
-            and (file in group.files or (kind in job.formats and not group.is_foreign(file)))
+        wanted = [self.files[kind] for kind in (NIFTI, *job.formats)]
+        ours = {*group.files, *filterfalse(group.is_foreign, wanted)}
+        kinds = [kind for kind, file in self.files.items() if file in ours - current]
+        outdated = {*label_maps_in(group)} - current
+        keep = [
+            file for file in group.files if not (file in outdated or file.startswith(f"{RECORDS}/"))
         ]
-        keep = [file for file in group.files if file in current or file not in label_maps_in(group)]
         notes = [f"{correction.file} was corrected, and is kept (--overwrite replaces it)"]
         with group.replacing(origin, overwrite=False, keep=keep) as draft:
             errors = self._write_labels(draft, kinds, labels, structures)
@@ -134,10 +135,23 @@ class ScanOutput:
             raise NameTaken(path, "holds labels from another library", fix)
 
     def _refuse_correction_of_replaced_scan(self) -> None:
-        if self.group.origin.scan != self.origin.scan and (files := edited_files(self.group)):
+        if (files := edited_files(self.group)) and not self._is_same_scan():
             problem = "was corrected on a scan whose voxels or geometry have changed since"
             fix = "Restore the scan, or move this file away to have the new scan labelled"
             raise Refusal(self.folder / files[0], problem, fix)
+
+    def _is_same_scan(self) -> bool:
+        if self.group.origin.library or self.group.origin.scan == self.origin.scan:
+            return self.group.origin.scan == self.origin.scan
+        # Release 0.2.0 read some files otherwise, padded CT among them, so its hash may differ.
+        # A structure that still measures the same to six digits shows that the scan does not.
+        job, correction = self.job, None
+        with suppress(InputError):
+            correction = find_correction(self.group, self.inputs.loaded, job.library.structures)
+        if not (correction and self.earlier):
+            return False
+        record, _ = measure_correction(self.inputs, job.library, job.method, correction.labels)
+        return not _figures(record).isdisjoint(_figures(self.earlier))
 
     def _up_to_date(self) -> list[str]:
         earlier, now = self.group.origin, self.origin
@@ -201,8 +215,9 @@ def _origin(job: Job, inputs: Inputs) -> Origin:
     )
 
 
-def _figures(record: ScanRecord) -> list[tuple[int, float, float | None]]:
-    return [(each.id, each.volume_ml, each.mean_intensity) for each in record.structures]
+def _figures(record: ScanRecord) -> set[tuple[int, float, float | None]]:
+    found = [structure for structure in record.structures if structure.volume_ml]
+    return {(structure.id, structure.volume_ml, structure.mean_intensity) for structure in found}
 
 
 def _writer(kind: str) -> Callable[..., object]:
