@@ -108,6 +108,14 @@ def test_a_correction_is_not_measured_on_a_replaced_scan(run, scan, out):
     assert run(scan) == ["corrected"] and table(out) == rows
 
 
+def test_a_renamed_structure_keeps_its_id_in_a_correction(run, quick_library, scan, out):
+    run(scan, formats="seg.nrrd")
+    paint(out / SLICER, FIRST, 8)
+    atlasweave.rename(quick_library, 8, "aorta")
+    assert run(scan) == ["corrected"] and painted(out / NIFTI) == (8, 0)
+    assert [(row["id"], row["structure"]) for row in table(out)][4:] == [("8", "aorta")]
+
+
 def test_provenance_tells_the_model_from_people_and_atlases(run, phantom_dataset, own_scans, out):
     shutil.copy(phantom_dataset / "imagesTr/phantom01.nii.gz", own_scans / "seen.nii.gz")
     (own_scans / "phantom05.nii.gz").rename(own_scans / "phantom00.nii.gz")

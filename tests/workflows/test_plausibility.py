@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -47,6 +48,15 @@ def test_the_modality_is_compared_with_the_librarys(quick_library, phantom_scans
     assert "may not be the Hounsfield units" in check_scan(LoadedScan(clipped), ct_library)[0]
     with pytest.raises(InputError, match="is MR, but the library is CT"):
         check_scan(LoadedScan(replace(clipped, modality="MR")), ct_library)
+
+
+def test_stated_ct_is_refused_by_a_library_of_stated_mr(quick, phantom_dataset, tmp_path):
+    dataset = shutil.copytree(phantom_dataset, tmp_path / "dataset")
+    (dataset / "dataset.json").write_text('{"modality": {"0": "MRI"}}')
+    library = open_library(atlasweave.build(dataset, tmp_path / "library").path)
+    ct = replace(read_scan(dataset / "imagesTs/phantom04.nii.gz").scan, modality="CT")
+    with pytest.raises(InputError, match="is CT, but the library is MR"):
+        check_scan(LoadedScan(ct), library)
 
 
 def test_an_offset_is_refused_even_where_the_window_would_show_it(quick_library, phantom_scans):

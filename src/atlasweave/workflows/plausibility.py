@@ -72,6 +72,10 @@ def geometry_doubts(grid: Grid, atlases: Sequence[Grid]) -> tuple[str, ...]:
 def _value_doubts(loaded: LoadedScan, library: Library) -> tuple[str, ...]:
     scan, window = loaded.scan, library.settings.hounsfield_window
     if window is None:
+        if scan.modality == "CT" and library.atlases[0].scan().modality == "MR":
+            raise Refusal(
+                loaded.name, "is CT, but the library is MR", "Use a library of CT atlases"
+            )
         # The atlases may be CT on another scale, and then each scan's own window may do.
         is_ct = is_hounsfield(scan)
         doubt = "Its values are CT's Hounsfield units, but the library's atlases are not CT in HU."
