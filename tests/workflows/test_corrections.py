@@ -3,6 +3,7 @@
 import hashlib
 import json
 import shutil
+import sys
 from dataclasses import replace
 
 import nibabel
@@ -196,6 +197,15 @@ def test_a_correction_of_0_2_outlives_a_new_way_to_read_its_scan(run, quick_libr
     scan.write_bytes(original)
     edit(scan, lambda voxels: np.where(voxels == voxels.min(), np.nan, voxels))  # as padding is now
     assert run(scan) == ["corrected"]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has no such names")
+def test_a_correction_of_0_2_keeps_a_name_that_is_now_escaped(run, quick_library, scan, out):
+    scan = scan.rename(scan.with_name("10:30.nii.gz"))
+    results = atlasweave.segment(quick_library, {"10:30": scan})
+    write_folder_of_0_2(out, quick_library, results, [scan])
+    paint(out / scan.name, FIRST, 8)
+    assert run(scan) == ["corrected"] and {row["scan"] for row in table(out)} == {"10:30"}
 
 
 def test_a_correction_follows_a_scan_whose_name_changes_case(run, scan, out):

@@ -3,18 +3,19 @@
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 
 from atlasweave.api.common import as_path, as_source, checked_name, is_path
-from atlasweave.formats.files import Refusal, entries, folded, name_of
+from atlasweave.formats.files import Refusal, entries, folded, name_of, portable
+from atlasweave.formats.landmarks import LANDMARK_ENDINGS
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
+from atlasweave.results.records import read_record
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.segment import Request
 
 Scans = Source | Iterable[Source] | Mapping[str, Source]
-
-_LANDMARK_ENDINGS = (".mrk.json", ".json", ".fcsv", ".csv")
 
 
 def requests_for(
@@ -34,7 +35,7 @@ def requests_for(
     rough_for = _source_by_scan(rough, "rough segmentation", len(named))
     landmarks_for = _source_by_scan(landmarks, "landmark file", len(named))
     return [
-        Request(name, _absolute(source), rough_for(name), landmarks_for(name))
+        Request(_name_in(output, name), _absolute(source), rough_for(name), landmarks_for(name))
         for name, source in named
     ]
 
@@ -65,6 +66,15 @@ def _named(scans: Scans, output: Path | None, options: ReadOptions) -> list[tupl
     return [(scan.name, scan.path) for scan in (*found, *named_apart(missing))]
 
 
+def _name_in(output: Path | None, name: str) -> str:
+    """Release 0.2.0 did not escape names. A result from then keeps its own, and so its edits."""
+    plain = unquote(name)
+    is_escaped = plain != name and portable(plain) == name
+    if output and is_escaped and read_record(output, plain) and not read_record(output, name):
+        return plain
+    return name
+
+
 def _missing_name(path: Path, taken: Collection[str]) -> str:
     """The name of its earlier result, if it has one, so that the failure can be noted there."""
     name = name_of(path)
@@ -86,16 +96,17 @@ def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[s
     files = {folded(_stem(path)): path for path in entries(source)}
 
     def find(name: str) -> Path:
-        if folded(name) not in files:
+        key = folded(portable(name))
+        if key not in files:
             raise Refusal(source, f"has no {kind} named after the scan {name}", "Add one")
-        return files[folded(name)]
+        return files[key]
 
     return find
 
 
 def _stem(path: Path) -> str:
-    ending = next((end for end in _LANDMARK_ENDINGS if path.name.lower().endswith(end)), None)
-    return path.name[: -len(ending)] if ending else name_of(path)
+    ending = next((end for end in LANDMARK_ENDINGS if path.name.lower().endswith(end)), None)
+    return portable(path.name[: -len(ending)]) if ending else name_of(path)
 
 
 def _absolute(source: Source) -> Source:

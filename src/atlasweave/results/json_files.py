@@ -1,7 +1,7 @@
 """Dataclasses as JSON files.
 
 msgspec checks and converts the fields. The text goes through `json`, because msgspec's own codec
-refuses the lone surrogates that stand for the bytes of a file name that is not UTF-8.
+refuses lone surrogates, which a message holds if it names a file whose name is not UTF-8.
 """
 
 import json
