@@ -53,11 +53,11 @@ def test_thick_slices_are_described_alone(thick):
 
 def test_CellComparer_match_a_loop():
     random = np.random.default_rng(0)
-    cell, reach = np.array([2, 4, 4]), np.array([1, 2, 1])
+    cell, radius = np.array([2, 4, 4]), np.array([1, 2, 1])
     target = random.integers(0, 256, (4, 4, 8, 16), np.uint8)
     moving = random.integers(0, 256, (6, 8, 10, 16), np.uint8)
     weights = random.random((2, 1, 2), np.float32)
-    costs = CellComparer(target, cell, reach).costs(moving, weights)
+    costs = CellComparer(target, cell, radius).costs(moving, weights)
     rows = np.indices(cell[:2]).sum(axis=0) % 2 == 0
     for index in np.ndindex(costs.shape):
         corner = np.array(index[:3]) * cell
@@ -96,15 +96,15 @@ def slow_min_marginals(costs, pair):
 
 @pytest.mark.parametrize("cells", [(1, 1, 1), (2, 7, 3), (5, 4, 9)])
 @pytest.mark.parametrize("reach", [(1, 1, 1), (3, 1, 2)])
-def test_a_block_of_cells_agrees_with_slow_messages_along_each_axis(cells, reach):
-    random, steps = np.random.default_rng(0), cube_offsets(reach)
+def test_a_block_of_cells_agrees_with_slow_messages_along_each_axis(cells, radius):
+    random, steps = np.random.default_rng(0), cube_offsets(radius)
     costs = random.uniform(0, 10, (*cells, len(steps))).astype(np.float32)
     penalties, jumps, totals = random.uniform(0.2, 1, (3, 3)), steps[:, None] - steps, costs
     for axis in (2, 1, 0):
         pair = np.where(np.abs(jumps).max(axis=2) > 2, np.inf, jumps**2 @ penalties[axis])
         chains = np.moveaxis(totals, axis, 0).astype(float)
         totals = np.moveaxis(slow_min_marginals(chains, pair), 0, axis)
-    shifts = smooth_shifts(costs.reshape(*cells, *(2 * np.array(reach) + 1)), penalties)
+    shifts = smooth_shifts(costs.reshape(*cells, *(2 * np.array(radius) + 1)), penalties)
     assert np.array_equal(np.rint(shifts), steps[totals.argmin(axis=3)])
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from atlasweave.image.filters import gaussian
-from atlasweave.image.grid import affine_of, transform_points
+from atlasweave.image.grid import affine_of
 from atlasweave.runtime.kernels import kernel
 
 Model = Literal["affine", "similarity", "rigid"]
@@ -29,10 +29,6 @@ class Pairs:
     def pooled(cls, parts: Sequence[Pairs]) -> Pairs:
         return cls(*map(np.concatenate, zip(*(vars(part).values() for part in parts), strict=True)))
 
-    def moved(self, affine: np.ndarray) -> Pairs:
-        """The same pairs, with the points in another frame."""
-        return Pairs(transform_points(affine, self.points_mm), self.matches_mm, self.weights)
-
     def support(self, affine: np.ndarray, radius_mm: float) -> float:
         """The weight of the pairs that agree with a transform. It fades out towards the radius."""
         return float(_moments(self, affine, radius_mm)[6, 6])
@@ -48,8 +44,8 @@ def fit_affine(
     """The 4x4 transform that takes points to their matches, by weighted least squares.
 
     Its linear part is pulled towards that of `prior` (by default the identity) as if by as many
-    points again, spread `stiffness_mm` along each axis. The prior also settles whatever the
-    points leave open, as when they lie in a plane. An affine's stiffness may be given per entry.
+    points again, spread `regularisation_mm` along each axis. The prior also settles whatever the
+    points leave open, as when they lie in a plane. For an affine, it may be given per entry.
     """
     prior = np.eye(4) if prior is None else prior
     return _solve(_moments(pairs, prior, np.inf), model, prior, regularisation_mm)
@@ -97,9 +93,13 @@ def likeliest_shifts(
     return found
 
 
-def nearest_rotation(linear: np.ndarray) -> np.ndarray:
+def nearest_rotation(linear: np.ndarray, *, mirrored: bool = False) -> np.ndarray:
     left, _, right = np.linalg.svd(linear)
-    return left * [1, 1, np.sign(np.linalg.det(left @ right))] @ right
+    return left * [1, 1, 1 if is_mirrored(left @ right) == mirrored else -1] @ right
+
+
+def is_mirrored(transform: np.ndarray) -> bool:
+    return bool(np.linalg.det(transform[:3, :3]) < 0)
 
 
 def rotation_about(axis: int, degrees: float) -> np.ndarray:
@@ -108,9 +108,9 @@ def rotation_about(axis: int, degrees: float) -> np.ndarray:
     return np.eye(3) + np.sin(angle) * cross + (1 - np.cos(angle)) * cross @ cross
 
 
-def plausibility(rotation: np.ndarray) -> float:
-    """What a fit's score is multiplied by: 1 when upright, down to 0.75 when upside down."""
-    return (13 + float(rotation.trace())) / 16
+def plausibility(pose: np.ndarray) -> float:
+    """What a fit's score is multiplied by: 1 as the header says, down to 0.75 when upside down."""
+    return (13 + float(pose.trace())) / 16
 
 
 def _solve(
@@ -124,7 +124,7 @@ def _solve(
     if model == "affine":
         linear = np.linalg.solve(spread + pull[:, None] * np.eye(3), cross[..., None])[..., 0]
     else:
-        linear = nearest_rotation(cross)
+        linear = nearest_rotation(cross, mirrored=is_mirrored(prior))
         if model == "similarity":
             linear *= (linear * cross).sum() / (spread.trace() + pull.trace())
     return affine_of(linear, means[3:] - linear @ means[:3])

@@ -29,7 +29,7 @@ class Level:
     """The voxel size, as a multiple of the aligner's spacing."""
     cell: int
     """The side of a cell, in voxels."""
-    reach: int
+    radius: int
     """The longest shift that is tried along each axis, in voxels."""
     regularisation: float = 0.4
     """The cost of a one-voxel difference between neighbouring cells' shifts, in grey levels."""
@@ -38,10 +38,10 @@ class Level:
 
 
 LEVELS = (
-    Level(2.4, cell=4, reach=4, smoothing=0.5),
-    Level(1.4, cell=4, reach=3, smoothing=0.5),
-    Level(0.85, cell=4, reach=2),
-    Level(0.7, cell=2, reach=1, regularisation=1, smoothing=0.8),
+    Level(2.4, cell=4, radius=4, smoothing=0.5),
+    Level(1.4, cell=4, radius=3, smoothing=0.5),
+    Level(0.85, cell=4, radius=2),
+    Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
 )
 
 
@@ -78,15 +78,15 @@ class _Stage:
         voxel_mm = grid.spacing_mm
         cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
         cell[2] += cell[2] % 2  # rows are compared two voxels at a time
-        reach = np.maximum(np.round(level.reach * spacing_mm / voxel_mm), 1).astype(int)
+        radius = np.maximum(np.round(level.radius * spacing_mm / voxel_mm), 1).astype(int)
         counts = -(-np.array(grid.shape) // cell)
         padded = Grid.regular(counts * cell, voxel_mm, grid.origin_mm)
         self._cells = padded.with_spacing(voxel_mm * cell)
         self._searched = Grid.regular(
-            padded.shape + 2 * reach, voxel_mm, grid.origin_mm - reach * voxel_mm
+            padded.shape + 2 * radius, voxel_mm, grid.origin_mm - radius * voxel_mm
         )
         self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
-        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded)), cell, reach)
+        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded)), cell, radius)
         cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
         self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
@@ -102,18 +102,18 @@ class _Stage:
 class CellComparer:
     """The target's descriptors cut into cells, ready to be compared at every shift in reach."""
 
-    def __init__(self, target: np.ndarray, cell: np.ndarray, reach: np.ndarray) -> None:
+    def __init__(self, target: np.ndarray, cell: np.ndarray, radius: np.ndarray) -> None:
         pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T
         if len(pairs) > 4:  # neighbouring rows say much the same
             pairs = pairs[(pairs[:, 0] + pairs[:, 1]) % 2 == 0]
         pairs = np.resize(pairs, (-(-len(pairs) // 4) * 4, 3))  # the kernel takes four at a time
         shape = target.shape[:3]
         corners = np.indices((shape // cell).tolist()).reshape(3, -1).T * cell
-        self._target, self._sides = target, (2 * reach + 1).tolist()
+        self._target, self._sides = target, (2 * radius + 1).tolist()
         self._here = [flat_offsets(own, shape) * CHANNELS for own in (corners, pairs)]
         *self._there, self._shifts = (
-            flat_offsets(own, tuple(2 * reach + shape)) * CHANNELS
-            for own in (corners, pairs, cube_offsets(reach) + reach)
+            flat_offsets(own, tuple(2 * radius + shape)) * CHANNELS
+            for own in (corners, pairs, cube_offsets(radius) + radius)
         )
         self._share = np.float32(1 / (len(pairs) * 2 * CHANNELS))
 

@@ -68,8 +68,9 @@ def fit_moments(
 
     Each structure counts as a normal distribution, and the fit shortens the Wasserstein distances
     between them. The linear part is pulled towards `start`'s or, without one, towards the
-    smallest rotation that lines the centres up. `stiffness` is relative to the structures' joint
-    size, and may come from `stack_stiffness`. With no structure in common, the start is returned.
+    smallest rotation that lines the centres up. `regularisation` is relative to the structures'
+    joint size, and may come from `stack_regularisation`. With no structure in common, the start
+    is returned.
     """
     shared = (source.volumes_ml > 0) & (target.volumes_ml > 0)
     if not shared.any():
@@ -96,7 +97,7 @@ def fit_moments(
 
 
 def stack_regularisation(grid: Grid, regularisation: float) -> np.ndarray:
-    """A stiffness per entry of an affine, which keeps a thin stack from tilting or collapsing."""
+    """A weight for each entry of an affine, which keeps a thin stack from tilting or collapsing."""
     thinness = np.clip(np.median(grid.extent_mm) / grid.extent_mm / 1.5, 1, 3) ** 2
     return regularisation * np.maximum.outer(thinness, thinness)
 

@@ -91,17 +91,17 @@ def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
 
 
 @kernel
-def _tents(first: float, step: float, count: int, reach: float) -> tuple[np.ndarray, np.ndarray]:
+def _tents(first: float, step: float, count: int, radius: float) -> tuple[np.ndarray, np.ndarray]:
     """For `blend_axis`: weights that fall to zero at `reach` from evenly spaced centres."""
-    reach = np.round(reach, 5)
+    radius = np.round(radius, 5)
     firsts = np.empty(count, np.intp)
-    weights = np.empty((count, int(np.ceil(2 * reach))), np.float32)
+    weights = np.empty((count, int(np.ceil(2 * radius))), np.float32)
     for n in range(count):
         centre, total = np.round(first + step * n, 5), 0.0
-        firsts[n] = np.floor(centre - reach) + 1
+        firsts[n] = np.floor(centre - radius) + 1
         for tap in range(weights.shape[1]):
             # Rounding must not let a voxel at the very reach leak in.
-            weights[n, tap] = max(np.round(reach - abs(firsts[n] + tap - centre), 7), 0)
+            weights[n, tap] = max(np.round(radius - abs(firsts[n] + tap - centre), 7), 0)
             total += weights[n, tap]
         for tap in range(weights.shape[1]):
             weights[n, tap] /= total

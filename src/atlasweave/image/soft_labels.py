@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Box, Grid, bounding_box, hull, nested, overlap
 from atlasweave.image.resample import rescale
 from atlasweave.image.volumes import UNANNOTATED, LabelMap
@@ -79,7 +80,8 @@ class SoftLabels:
         """Scaled down wherever the structures' probabilities sum to more than 1."""
         total = np.maximum(self.total(), 1)
         regions = {
-            n: Region(own.box, own.values / total[own.box]) for n, own in self.regions.items()
+            n: Region(region.box, region.values / total[region.box])
+            for n, region in self.regions.items()
         }
         return SoftLabels(self.grid, regions)
 
@@ -87,11 +89,20 @@ class SoftLabels:
         """The overlap of what is likelier than not, for each of the other map's structures."""
         scores = {}
         for index, theirs in other.regions.items():
-            own, wanted = self.regions.get(index), theirs.values > 0.5
-            shared = np.count_nonzero(wanted & (own.within(theirs.box) > 0.5)) if own else 0
-            sizes = np.count_nonzero(wanted) + (np.count_nonzero(own.values > 0.5) if own else 0)
+            found, wanted = self.regions.get(index), theirs.values > 0.5
+            shared = np.count_nonzero(wanted & (found.within(theirs.box) > 0.5)) if found else 0
+            sizes = np.count_nonzero(wanted) + (
+                np.count_nonzero(found.values > 0.5) if found else 0
+            )
             scores[index] = float(2 * shared / sizes) if sizes else 0.0
         return scores
+
+    def turned(self, order: AxisOrder) -> SoftLabels:
+        regions = {
+            index: Region(order.box(region.box, self.grid), order.voxels(region.values))
+            for index, region in self.regions.items()
+        }
+        return SoftLabels(order.turned(self.grid), regions)
 
     def resampled(self, grid: Grid) -> SoftLabels:
         """The same probabilities on another grid of the same frame."""
@@ -112,9 +123,9 @@ class SoftLabels:
 
 def side_by_side(maps: Sequence[SoftLabels], index: int) -> tuple[Box, list[np.ndarray]]:
     """One structure's probabilities in several maps of one grid, within a box that holds all."""
-    box = hull(own.regions[index].box for own in maps if index in own.regions)
+    box = hull(soft.regions[index].box for soft in maps if index in soft.regions)
     nothing = Region((slice(0, 0),) * 3, np.zeros((0, 0, 0), np.float32))
-    return box, [own.regions.get(index, nothing).within(box) for own in maps]
+    return box, [soft.regions.get(index, nothing).within(box) for soft in maps]
 
 
 def label_boxes(labels: np.ndarray) -> dict[int, Box]:

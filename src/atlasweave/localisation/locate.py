@@ -1,23 +1,26 @@
 """Where each atlas lies in a scan, from the votes of the atlases' supervoxel forests.
 
-The atlases' labels put them in a common frame, where their votes can be pooled. A few scouts find
+The atlases' labels put them in a common frame, where their votes can be pooled. A few of them find
 that frame in the scan. Then a shortlist votes, near the labelled region and in the right pose.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
+from statistics import mode
 
 import numpy as np
 
 from atlasweave.alignment.affine import Pairs
 from atlasweave.alignment.moments import common_frame, stack_regularisation
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.atlas_summary import histogram_of, summary_of
-from atlasweave.localisation.pose_search import CandidatePose, likely_poses, search_poses
+from atlasweave.localisation.pose_search import CandidatePose, search_poses
+from atlasweave.localisation.poses import slice_axis
 from atlasweave.localisation.voting import (
     Encoding,
     Scale,
@@ -28,11 +31,11 @@ from atlasweave.localisation.voting import (
 )
 from atlasweave.runtime.threads import thread_map
 
-_SCOUTS = 6
+_SEARCHING_ATLASES = 6
 _SHORTLIST = 12
 _MOST_CONTENDERS = 5
 _CONTENDING_SHARE = 0.5
-"""Of the best sighting's support."""
+"""Of the best candidate's support."""
 _APART = 0.25
 """Of the context's size. Deformable alignment bridges less."""
 
@@ -40,11 +43,18 @@ _APART = 0.25
 @dataclass(frozen=True, eq=False)
 class Location:
     affines: dict[str, np.ndarray]
-    """For every atlas, from the target's upright mm to its own, best over the labelled region."""
+    """For every atlas, from the target's canonical mm to its own, best over the labelled region."""
     fits: dict[str, float]
     """Each atlas's correlation with the scan over that region, from -1 to 1."""
     agreement: float
     """The share of the votes for the labelled region that agree on where it is, beyond chance."""
+    order: AxisOrder
+    """What brings the scan's axes nearest to the atlases'."""
+
+    def turned(self) -> Location:
+        """In the scan's frame once that has been turned by `order`."""
+        affines = {name: affine @ self.order.affine.T for name, affine in self.affines.items()}
+        return replace(self, affines=affines, order=AxisOrder())
 
 
 def prepare(library: Library, atlas: Atlas) -> None:
@@ -60,56 +70,63 @@ def locate(library: Library, target: Target) -> Location:
 
 
 class Search:
-    """The places where the scouts see the common frame in one scan."""
+    """The places where the most similar atlases see the common frame in one scan."""
 
     def __init__(self, library: Library, target: Target) -> None:
         atlases, settings = library.atlases, library.settings
         scale = Scale.of(settings)
         self._library, self._to_common = library, _common_frame(atlases, settings)
         self._summaries = [summary_of(atlas, settings) for atlas in atlases]
-        self._ballot = TargetSupervoxels.of(
+        self._target = TargetSupervoxels.of(
             coarse_scan(target.scan, settings, scale.voxel_mm), scale
         )
         histograms = np.array([summary.histogram for summary in self._summaries])
-        scouts = _best(histograms @ histogram_of(self._ballot.scan), _SCOUTS)
+        similar = _best(histograms @ histogram_of(self._target.scan), _SEARCHING_ATLASES)
         self._probes_mm = np.concatenate(
-            [transform_points(self._to_common[n], self._summaries[n].probes_mm) for n in scouts]
+            [transform_points(self._to_common[n], self._summaries[n].probes_mm) for n in similar]
         )
-        poses = likely_poses(target.orientation.tilt)
-        self.candidates = search_poses(self._ballot, thread_map(self._source, scouts), poses)
+        axes = (
+            mode(slice_axis(atlas.orientation.grid) for atlas in atlases),
+            slice_axis(target.scan.grid),
+        )
+        sources = thread_map(self._source, similar)
+        self.candidates = search_poses(self._target, sources, target.orientation.tilt, axes)
 
     def contenders(self) -> list[CandidatePose]:
-        """The best sighting, and those in other places or poses that the votes leave possible."""
+        """The best candidate, and those in other places or poses that the votes leave possible."""
         apart_mm, (best, *others) = _APART * self._library.settings.context_mm, self.candidates
         kept = [best]
-        for own in others:
-            gaps = (transform_points(own.affine - other.affine, self._probes_mm) for other in kept)
+        for found in others:
+            gaps = (
+                transform_points(found.affine - other.affine, self._probes_mm) for other in kept
+            )
             is_new = all(np.linalg.norm(gap, axis=1).mean() > apart_mm for gap in gaps)
-            if is_new and own.support > _CONTENDING_SHARE * best.support:
-                kept.append(own)
+            if is_new and found.support > _CONTENDING_SHARE * best.support:
+                kept.append(found)
         return kept[:_MOST_CONTENDERS]
 
     def settle(self, candidate: CandidatePose) -> Location:
-        """Let the shortlist vote around a sighting."""
-        ballot, atlases, pose = self._ballot, self._library.atlases, candidate.affine[:3, :3]
-        near = ballot.near(transform_points(candidate.affine, self._probes_mm))
+        """Let the shortlist vote around a candidate."""
+        target, atlases, pose = self._target, self._library.atlases, candidate.affine[:3, :3]
+        near = target.near(transform_points(candidate.affine, self._probes_mm))
         shortlist = _best(self._correlations(candidate.affine), _SHORTLIST)
-        voters = 4 if len(shortlist) > _SCOUTS else 16
+        voters = 4 if len(shortlist) > _SEARCHING_ATLASES else 16
         votes = thread_map(
-            lambda n: ballot.pairs(self._source(n), pose, near, voters=voters, keep=4), shortlist
+            lambda n: target.pairs(self._source(n), pose, near, voters=voters, keep=4), shortlist
         )
         pooled = Pairs.pooled(votes)
-        consensus = ballot.fit(pooled, candidate.affine, [3, 2.5, 2, 2, 2], regularisation=0.15)
+        consensus = target.fit(pooled, candidate.affine, [3, 2.5, 2, 2, 2], regularisation=0.15)
 
         affines = np.tile(consensus, (len(atlases), 1, 1))
-        for n, own in zip(shortlist, votes, strict=True):
+        for n, pairs in zip(shortlist, votes, strict=True):
             # One atlas's votes are about as good a guide as its labels' place in the common frame.
-            affines[n] = (consensus + ballot.fit(own, consensus, [2, 2], regularisation=0.3)) / 2
+            affines[n] = (consensus + target.fit(pairs, consensus, [2, 2], regularisation=0.3)) / 2
         names = [atlas.name for atlas in atlases]
         return Location(
             dict(zip(names, np.linalg.inv(affines @ self._to_common), strict=True)),
             dict(zip(names, self._correlations(affines).tolist(), strict=True)),
-            ballot.excess_agreement(pooled, consensus),
+            target.excess_agreement(pooled, consensus),
+            AxisOrder.nearest(consensus[:3, :3]).inverse,
         )
 
     def _source(self, n: int) -> Encoding:
@@ -118,7 +135,7 @@ class Search:
     def _correlations(self, affines: np.ndarray) -> np.ndarray:
         pairs = zip(self._summaries, affines @ self._to_common, strict=True)
         return np.array(
-            [summary.correlation(self._ballot.scan, affine) for summary, affine in pairs]
+            [summary.correlation(self._target.scan, affine) for summary, affine in pairs]
         )
 
 
@@ -147,6 +164,6 @@ def _common_frame(atlases: tuple[Atlas, ...], settings: Settings) -> np.ndarray:
     # A small region's shape says little about the size and pose of its surroundings.
     firmness = 0.3 * (settings.context_mm / settings.region_mm) ** 2.5
     regularisation = np.median(
-        [stack_regularisation(own.orientation.grid, firmness) for own in atlases], axis=0
+        [stack_regularisation(atlas.orientation.grid, firmness) for atlas in atlases], axis=0
     )
     return np.linalg.inv(common_frame(moments, regularisation=regularisation))

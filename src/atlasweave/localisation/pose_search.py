@@ -1,71 +1,141 @@
 """A first affine from forests' votes, with nothing known about a scan's position or pose."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple
 
 import numpy as np
 
-from atlasweave.alignment.affine import Pairs, likeliest_shifts, plausibility, rotation_about
+from atlasweave.alignment.affine import Pairs, is_mirrored, likeliest_shifts, plausibility
+from atlasweave.localisation import poses
 from atlasweave.localisation.voting import Encoding, TargetSupervoxels
 from atlasweave.runtime.threads import thread_map
 
-_SOURCES_PER_GLANCE = 3
-_VOTES_PER_GLANCE = 4000
-_VOTES_PER_LOOK = 16_000
-_POSES_LOOKED_AT = 4
+_SCREENING_SOURCES = 3
+_SCREENING_VOTES = 1500
+_FULL_VOTES = 16_000
+_MOST_RIVALS = 5
 _RIVAL_SHARE = 0.6
-"""Of the upright pose's support."""
+"""Of the best screened pose's support."""
 _PLACES_PER_POSE = 3
+_CONVINCING_RATIO = 1.5
+"""A right pose has about twice the agreement of any distant one. Wrong ones are nearly level."""
+_DISTANT_DEGREES = 50
+_MIRROR_RATIO = 1.1
+"""The mirror image of a symmetric anatomy comes within this of the anatomy's own agreement."""
 
 
-class CandidatePose(NamedTuple):
-    support: float
-    """The share of the votes that agree, marked down for an unlikely pose."""
+@dataclass(frozen=True, eq=False)
+class CandidatePose:
+    pose: np.ndarray
+    """The rotation, perhaps with a reflection, that the forests voted in."""
     affine: np.ndarray
-    plausibility: float
+    """From the sources' frame to the scan's."""
+    agreement: float
+    """The share of the votes that agree with it."""
 
-
-def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
-    """Turns to try: any within the slices, slight ones across them, and the header's own."""
-    turns = [(0, degrees) for degrees in range(30, 360, 30)]
-    turns += [(axis, degrees) for axis in (1, 2) for degrees in (-30, 30)]
-    poses = [rotation_about(*turn) for turn in turns]
-    return poses if np.allclose(tilt, np.eye(3), atol=0.2) else [*poses, tilt]
+    @property
+    def support(self) -> float:
+        return self.agreement * plausibility(self.pose)
 
 
 def search_poses(
-    ballot: TargetSupervoxels, sources: Sequence[Encoding], poses: Sequence[np.ndarray]
+    target: TargetSupervoxels,
+    sources: Sequence[Encoding],
+    tilt: np.ndarray,
+    slice_axes: tuple[int | None, int | None] = (None, None),
 ) -> list[CandidatePose]:
     """Where the sources' shared frame may lie in the scan, best first.
 
-    Every pose gets a glance. The upright one, and the best that rival it, get a longer look.
+    Many poses are screened with few votes, and more of them if none stands out. The best, and
+    the header's own, then get a full vote. `slice_axes` are the sources' and the target's.
     """
 
-    def look(
-        pose: np.ndarray, team: Sequence[Encoding], count: int, voters: int, places: int
-    ) -> list[CandidatePose]:
-        among = ballot.informative
-        stride = max(len(among) * len(team) // count, 1)
-        votes = [
-            ballot.pairs(source, pose, among[n % stride :: stride], voters=voters, keep=2)
-            for n, source in enumerate(team)
-        ]
-        pairs = Pairs.pooled(votes)
-        starts = likeliest_shifts(pairs, pose, ballot.scale.supervoxel_mm, places)
-        affines = [ballot.fit(pairs, start, [4, 3, 2], regularisation=0.25) for start in starts]
-        prior = plausibility(pose)
-        return [CandidatePose(prior * ballot.agreement(pairs, own), own, prior) for own in affines]
+    def screen(candidates: Sequence[np.ndarray]) -> list[CandidatePose]:
+        team = sources[:_SCREENING_SOURCES]
+        return thread_map(
+            lambda pose: _vote(target, team, pose, _SCREENING_VOTES, 1, 1)[0], candidates
+        )
 
-    def glance(pose: np.ndarray) -> float:
-        return look(pose, sources[:_SOURCES_PER_GLANCE], _VOTES_PER_GLANCE, 1, 1)[0].support
+    screened = screen(_distinct([*poses.axis_poses(), *poses.likely_poses(tilt)]))
+    if not _is_convincing(screened):
+        source_axis, target_axis = slice_axes
+        if source_axis is not None and target_axis is not None:
+            screened += screen(poses.stack_poses(source_axis, target_axis))
+        else:
+            screened += screen(poses.all_poses())
+            for degrees in (20, 10):
+                peaks = _peaks(screened, _DISTANT_DEGREES)
+                screened += screen([p for c in peaks for p in poses.nearby_poses(c.pose, degrees)])
 
-    orientation, *glances = thread_map(glance, [np.eye(3), *poses])
-    best = np.argsort(glances, kind="stable")[-_POSES_LOOKED_AT:]
-    rivals = [poses[n] for n in best if glances[n] > _RIVAL_SHARE * orientation]
+    rivals = _distinct([np.eye(3), *(candidate.pose for candidate in _peaks(screened, 25))])
     voters = 2 if len(sources) > 2 else 8
     found = thread_map(
-        lambda pose: look(pose, sources, _VOTES_PER_LOOK, voters, _PLACES_PER_POSE),
-        [np.eye(3), *rivals],
+        lambda pose: _vote(target, sources, pose, _FULL_VOTES, voters, _PLACES_PER_POSE), rivals
     )
-    return sorted(chain(*found), key=lambda own: -own.support)
+    return _ranked(list(chain(*found)))
+
+
+def _vote(
+    target: TargetSupervoxels,
+    sources: Sequence[Encoding],
+    pose: np.ndarray,
+    count: int,
+    voters: int,
+    places: int,
+) -> list[CandidatePose]:
+    """The likeliest places in one pose, by about `count` votes of `voters` voxels each."""
+    among = target.informative
+    stride = max(len(among) * len(sources) // count, 1)
+    votes = [
+        target.pairs(source, pose, among[n % stride :: stride], voters=voters, keep=2)
+        for n, source in enumerate(sources)
+    ]
+    pairs = Pairs.pooled(votes)
+    starts = likeliest_shifts(pairs, pose, target.scale.supervoxel_mm, places)
+    affines = [target.fit(pairs, start, [4, 3, 2], regularisation=0.25) for start in starts]
+    return [CandidatePose(pose, affine, target.agreement(pairs, affine)) for affine in affines]
+
+
+def _ranked(candidates: Sequence[CandidatePose]) -> list[CandidatePose]:
+    """Best first, without the mirror images that do not clearly beat every proper pose."""
+    proper = max(found.agreement for found in candidates if not is_mirrored(found.pose))
+    kept = [
+        found
+        for found in candidates
+        if not is_mirrored(found.pose) or found.agreement > _MIRROR_RATIO * proper
+    ]
+    return sorted(kept, key=lambda found: -found.support)
+
+
+def _peaks(candidates: Sequence[CandidatePose], degrees: float) -> list[CandidatePose]:
+    """The best few that are at least so far apart."""
+    ranked = sorted(candidates, key=lambda found: -found.support)
+    peaks = ranked[:1]
+    for found in ranked:
+        if len(peaks) == _MOST_RIVALS or found.support < _RIVAL_SHARE * peaks[0].support:
+            break
+        if all(_are_apart(found.pose, peak.pose, degrees) for peak in peaks):
+            peaks.append(found)
+    return peaks
+
+
+def _is_convincing(candidates: Sequence[CandidatePose]) -> bool:
+    best = max(candidates, key=lambda found: found.support)
+    distant = [
+        found.agreement
+        for found in candidates
+        if is_mirrored(found.pose) == is_mirrored(best.pose)
+        and _are_apart(found.pose, best.pose, _DISTANT_DEGREES)
+    ]
+    return best.agreement > _CONVINCING_RATIO * max(distant)
+
+
+def _are_apart(first: np.ndarray, second: np.ndarray, degrees: float) -> bool:
+    return (
+        is_mirrored(first) != is_mirrored(second) or poses.degrees_between(first, second) > degrees
+    )
+
+
+def _distinct(candidates: Sequence[np.ndarray]) -> list[np.ndarray]:
+    return list({(pose.round(6) + 0).tobytes(): pose for pose in candidates}.values())

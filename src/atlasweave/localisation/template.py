@@ -9,7 +9,7 @@ from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.atlas_summary import histogram_of
-from atlasweave.localisation.pose_search import likely_poses
+from atlasweave.localisation.poses import likely_poses
 from atlasweave.localisation.voting import coarse_scan
 from atlasweave.runtime.progress import tracked_map
 from atlasweave.runtime.threads import thread_map

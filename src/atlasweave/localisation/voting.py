@@ -11,6 +11,7 @@ from atlasweave.correspondence.features import BoxMeans
 from atlasweave.correspondence.forest import Forest, ForestSettings, train_forest
 from atlasweave.correspondence.matches import Matches
 from atlasweave.correspondence.supervoxels import Supervoxels
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.filters import dilate, gaussian
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.resample import rescale, rescale_scan
@@ -205,11 +206,12 @@ class TargetSupervoxels:
     def fit(
         self, pairs: Pairs, start: np.ndarray, radii: Sequence[float], *, regularisation: float
     ) -> np.ndarray:
-        """A robust affine, with radii in supervoxels and stiffness relative to the region."""
+        """A robust affine, with radii in supervoxels and regularisation relative to the region."""
         radii_mm = self.scale.supervoxel_mm * np.array(radii)
         regularisation_mm = stack_regularisation(
             self.scan.grid, regularisation * self.scale.region_mm
         )
+        regularisation_mm = regularisation_mm @ np.abs(AxisOrder.nearest(start[:3, :3]).matrix)
         return fit_robustly(pairs, start, radii_mm, regularisation_mm=regularisation_mm)
 
     def agreement(self, pairs: Pairs, affine: np.ndarray) -> float:

@@ -14,7 +14,8 @@ from atlasweave.image.resample import Warp, rescale_scan, warp_labels
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import ByteImage, LabelMap, Scan
 from atlasweave.library.settings import Settings
-from atlasweave.localisation.pose_search import likely_poses, search_poses
+from atlasweave.localisation.pose_search import search_poses
+from atlasweave.localisation.poses import slice_axis
 from atlasweave.localisation.voting import (
     MOST_SCALES,
     Scale,
@@ -90,8 +91,9 @@ def pair(
     encoding = encode(there.scan, there.supervoxels, focus, scale, seed)
     report("Matching", 1, 3)
 
-    poses = likely_poses(target.orientation.tilt @ source.orientation.tilt.T)
-    forward = search_poses(here, [encoding], poses)[0].affine
+    tilt = target.orientation.tilt @ source.orientation.tilt.T
+    axes = slice_axis(source.scan.grid), slice_axis(target.scan.grid)
+    forward = search_poses(here, [encoding], tilt, axes)[0].affine
     everywhere = np.arange(len(here.voters))
     for radii in ([3, 2.5, 2, 2], [2, 2, 1.5, 1.5]):
         pose = forward[:3, :3]

@@ -7,10 +7,12 @@ from functools import partial
 
 import numpy as np
 
+from atlasweave.alignment.affine import plausibility
 from atlasweave.alignment.deformable import LEVELS, Aligner
 from atlasweave.image.intensity import measured_box
 from atlasweave.image.resample import Warp
 from atlasweave.image.target import Target
+from atlasweave.image.volumes import Scan
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
@@ -24,6 +26,8 @@ from atlasweave.runtime.execution import spread
 
 _FEWEST_VOTERS = 4
 _QUICK_VOTE = AutoOptions(atlases=2, patches=False)
+_AGREEMENT_POWER, _PRIOR_POWER = 0.15, 0.4
+"""Mismatch varies far less than the votes do, so they and the prior only settle near ties."""
 
 
 def initial_labelling(library: Library, target: Target, options: AutoOptions) -> Labelling | None:
@@ -32,41 +36,46 @@ def initial_labelling(library: Library, target: Target, options: AutoOptions) ->
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    return _vote_at(_best_location(library, target), library, target, options)
+    return _vote_at(_best_location(library, target), library, target.scan, options)
 
 
 def _best_location(library: Library, target: Target) -> Location:
-    """Where the forests are in two minds, the place at which aligned atlases fit best."""
+    """Multi-start selection: of the places that the forests leave open, where atlases fit best."""
     search = Search(library, target)
-    priors = {search.settle(pose): pose.plausibility for pose in search.contenders()}
+    priors = {search.settle(found): plausibility(found.pose) for found in search.contenders()}
 
     def misfit(location: Location) -> float:
-        labelling = _vote_at(location, library, target, _QUICK_VOTE)
+        labelling = _vote_at(location, library, target.scan, _QUICK_VOTE)
         if labelling is None or not labelling.mismatch:  # none of the structures would be in view
             return np.inf
-        return labelling.mismatch / (labelling.agreement + 1e-3) ** 0.15 / priors[location] ** 0.4
+        agreement = (labelling.agreement + 1e-3) ** _AGREEMENT_POWER
+        return labelling.mismatch / agreement / priors[location] ** _PRIOR_POWER
 
     return min(priors, key=misfit) if len(priors) > 1 else next(iter(priors))
 
 
 def _vote_at(
-    location: Location, library: Library, target: Target, options: AutoOptions
+    location: Location, library: Library, scan: Scan, options: AutoOptions
 ) -> Labelling | None:
+    # The networks learn in the atlases' axes, so the scan is given to them in those.
+    order, location = location.order, location.turned()
+    scan = Scan(order.voxels(scan.voxels), order.turned(scan.grid))
     settings = library.settings
     ranked = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])
     chosen = choose_voters(ranked, options.atlases)
     affines = {atlas.name: location.affines[atlas.name] for atlas in chosen}
     placed = PlacedAtlas.all_of(library, affines)
-    box = expected_box(target.scan.grid, placed, settings)
+    box = expected_box(scan.grid, placed, settings)
     if box is None:
         return None
-    view = View.of(fine_image(target.scan, box, settings), settings)
+    view = View.of(fine_image(scan, box, settings), settings)
     aligner = Aligner(view.fine, settings.medium_mm, LEVELS if options.deformable else ())
     tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
     aligned = [WarpedAtlas(atlas.region, warp) for atlas, warp in zip(placed, warps, strict=True)]
     fusion = fuse(view, aligned, settings, options)
     return Labelling(
+        order=order,
         view=view,
         affines=affines,
         agreement=location.agreement,

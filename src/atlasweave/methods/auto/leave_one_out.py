@@ -36,7 +36,7 @@ class LeftOutCase:
     labelling: Labelling
 
     def truth(self) -> SoftLabels:
-        return SoftLabels.of(self.atlas.labels())
+        return SoftLabels.of(self.atlas.labels()).turned(self.labelling.order)
 
     def dice(self) -> dict[int, float]:
         """On the atlas's own grid."""

@@ -41,7 +41,9 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
     labelling = apply_stages(library, model, labelling, options)
     confidence = model.quality.confidence(quality_features(labelling)) if model.quality else {}
     doubts = doubts_about(labelling.agreement, labelling.mismatch, confidence, model.quality)
-    probabilities = smoothed(labelling, options.smoothness).probabilities
+    probabilities = smoothed(labelling, options.smoothness).probabilities.turned(
+        labelling.order.inverse
+    )
     return Estimate(probabilities, tuple(labelling.affines), confidence, doubts)
 
 

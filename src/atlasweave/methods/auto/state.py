@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.methods.auto.regions import View
 
@@ -12,6 +13,8 @@ from atlasweave.methods.auto.regions import View
 class Labelling:
     """One scan's segmentation so far."""
 
+    order: AxisOrder
+    """What has turned the scan's canonical frame into that of all the other fields."""
     view: View
     affines: dict[str, np.ndarray]
     """From the scan's mm to those of each atlas that voted, best first."""

@@ -19,11 +19,11 @@ from atlasweave.methods.auto.regions import PlacedAtlas
 from atlasweave.runtime.threads import chunks, thread_count, thread_map
 
 _LEVELS = (
-    Level(2.8, cell=4, reach=3, regularisation=0.2),
-    Level(1.8, cell=4, reach=2, regularisation=0.2),
-    Level(1.2, cell=4, reach=2, regularisation=0.2),
-    Level(1.2, cell=2, reach=1, regularisation=0.5, smoothing=0.7),
-    Level(1, cell=2, reach=1, regularisation=0.5, smoothing=0.7),
+    Level(2.8, cell=4, radius=3, regularisation=0.2),
+    Level(1.8, cell=4, radius=2, regularisation=0.2),
+    Level(1.2, cell=4, radius=2, regularisation=0.2),
+    Level(1.2, cell=2, radius=1, regularisation=0.5, smoothing=0.7),
+    Level(1, cell=2, radius=1, regularisation=0.5, smoothing=0.7),
 )
 _VOXELS_ACROSS = 56
 

@@ -1,0 +1,64 @@
+"""The poses that a scan is tried in. Each takes the atlases' directions to the scan's."""
+
+import numpy as np
+
+from atlasweave.alignment.affine import rotation_about
+from atlasweave.image.axis_order import AxisOrder
+from atlasweave.image.grid import Grid
+
+_THICK_RATIO = 3
+"""Slices this much thicker than their pixels show too little to be labelled across."""
+_SPIRAL_POSES = 200
+"""So many leave no rotation much over 30 degrees from one, and forests bear that."""
+_SPIRAL_RATIOS = np.sqrt(2), 1.533751168755204
+
+
+def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
+    """Any turn about the first axis, slight ones about the others, and the header's own."""
+    turns = [(0, degrees) for degrees in range(30, 360, 30)]
+    turns += [(axis, degrees) for axis in (1, 2) for degrees in (-30, 30)]
+    poses = [rotation_about(*turn) for turn in turns]
+    return poses if np.allclose(tilt, np.eye(3), atol=0.2) else [*poses, tilt]
+
+
+def axis_poses() -> list[np.ndarray]:
+    """What a wrong or lost header does, mirror images included."""
+    return [order.matrix for order in AxisOrder.all()]
+
+
+def slice_axis(grid: Grid) -> int | None:
+    """The axis across a stack of thick slices, if the grid is one."""
+    spacing_mm = grid.spacing_mm
+    is_thick = spacing_mm.max() > _THICK_RATIO * np.median(spacing_mm)
+    return int(spacing_mm.argmax()) if is_thick else None
+
+
+def stack_poses(source_axis: int, target_axis: int) -> list[np.ndarray]:
+    """Two stacks with parallel slices: in both directions, from both sides, and at any turn."""
+    parallel = [pose for pose in axis_poses() if pose[target_axis, source_axis]]
+    return [
+        rotation_about(target_axis, degrees) @ pose for pose in parallel for degrees in (0, 30, 60)
+    ]
+
+
+def all_poses() -> list[np.ndarray]:
+    """Rotations on a super-Fibonacci spiral (Alexa, CVPR 2022), and their mirror images."""
+    steps = np.arange(_SPIRAL_POSES) + 0.5
+    inner, outer = np.sqrt(steps / _SPIRAL_POSES), np.sqrt(1 - steps / _SPIRAL_POSES)
+    first, second = (2 * np.pi * steps / ratio for ratio in _SPIRAL_RATIOS)
+    vectors = np.column_stack(
+        [inner * np.sin(first), inner * np.cos(first), outer * np.sin(second)]
+    )
+    crosses = np.cross(np.eye(3), vectors[:, None])
+    scalars = (outer * np.cos(second))[:, None, None]
+    rotations = np.eye(3) + 2 * scalars * crosses + 2 * crosses @ crosses
+    return [*rotations, *-rotations]
+
+
+def nearby_poses(pose: np.ndarray, degrees: float) -> list[np.ndarray]:
+    return [rotation_about(axis, sign * degrees) @ pose for axis in range(3) for sign in (1, -1)]
+
+
+def degrees_between(first: np.ndarray, second: np.ndarray) -> float:
+    """Of two poses of one handedness."""
+    return float(np.degrees(np.arccos(np.clip((np.vdot(first, second) - 1) / 2, -1, 1))))
