@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from atlasweave.image.bias import without_bias
 from atlasweave.image.intensity import Window, own_window, to_bytes
 from atlasweave.image.volumes import ByteImage, Scan
 
@@ -31,4 +32,7 @@ class Settings:
 
     def windowed(self, scan: Scan) -> ByteImage:
         """The scan as bytes. Crop it first, to window a region by its own values."""
-        return to_bytes(scan, self.hounsfield_window or own_window(scan.voxels))
+        if self.hounsfield_window:
+            return to_bytes(scan, self.hounsfield_window)
+        even = without_bias(scan)
+        return to_bytes(even, own_window(even.voxels))
