@@ -3,10 +3,12 @@
 import json
 import shutil
 
+import nibabel
+import numpy as np
 import pytest
 
 import atlasweave
-from atlasweave import InputError
+from atlasweave import InputError, cli
 from atlasweave.library.store import open_library, reading
 
 
@@ -101,7 +103,7 @@ def test_a_new_name_needs_no_learning_and_outlives_a_build(quick, quick_library,
     def names(info):
         return [structure.name for structure in info.structures[:3]]
 
-    atlasweave.rename(quick_library, "1", "=Leber, groß")
+    assert cli.run(["rename", str(quick_library), "1", "=Leber, groß"]) == 0
     for old, new in ("Left_Twin", "x"), ("right twin", "left twin"), ("x", "right twin"):
         info = atlasweave.rename(quick_library, old, new)
     assert names(info) == ["=Leber, groß", "right twin", "left twin"]
@@ -110,6 +112,18 @@ def test_a_new_name_needs_no_learning_and_outlives_a_build(quick, quick_library,
     assert quick == []
     afresh = atlasweave.build(phantom_dataset, quick_library, overwrite=True)
     assert names(afresh) == ["large organ", "left twin", "right twin"]
+
+
+def test_masks_still_match_by_an_old_name(quick_library, phantom_dataset, phantom_scans, tmp_path):
+    labels = nibabel.load(phantom_dataset / "labelsTs" / phantom_scans[0].name)
+    (masks := tmp_path / "masks").mkdir()
+    mask = (labels.get_fdata() == 1).astype(np.uint8)
+    nibabel.Nifti1Image(mask, labels.affine).to_filename(masks / "Large_Organ.nii.gz")
+    atlasweave.rename(quick_library, "large organ", "liver")
+    command = ["add", quick_library, phantom_scans[0], masks, "--subject", "ann"]
+    assert cli.run(list(map(str, command))) == 0
+    added = open_library(quick_library).atlases[-1]
+    assert (added.ids, added.subject) == ((1,), "ann")
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ for _command in (
     libraries.build,
     libraries.add,
     libraries.remove,
+    libraries.rename,
     libraries.info,
     segmenting.segment,
     segmenting.match,

@@ -30,7 +30,7 @@ def build(
     dataset: o.Dataset,
     output: Annotated[Path, Option("--output", "-o", metavar="LIBRARY", help="The new folder.")],
     overwrite: Annotated[
-        bool, Option("--overwrite", help="Learn again, and drop atlases that DATASET lacks.")
+        bool, Option("--overwrite", help="Learn again, and drop all that DATASET lacks.")
     ] = False,
     **shared: Any,
 ) -> None:
@@ -46,13 +46,21 @@ def add(
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Default: the image's name.")
     ] = None,
+    subject: Annotated[
+        str | None,
+        Option("--subject", metavar="ID", help="Whose scan it is, as in a CSV of pairs."),
+    ] = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an atlas of that name.")
     ] = False,
     **shared: Any,
 ) -> None:
     """Add a labelled scan to a library."""
-    _describe(atlasweave.add(library, image, labels, name=name, overwrite=overwrite, **shared))
+    _describe(
+        atlasweave.add(
+            library, image, labels, name=name, subject=subject, overwrite=overwrite, **shared
+        )
+    )
 
 
 @o.with_shared_options(reading=False, ignoring=("seed",))
@@ -63,6 +71,17 @@ def remove(
 ) -> None:
     """Remove an atlas from a library."""
     _describe(atlasweave.remove(library, name, **shared))
+
+
+@o.with_shared_options(reading=False, ignoring=("seed",))
+def rename(
+    library: o.Library,
+    structure: Annotated[str, Argument(metavar="STRUCTURE", help="Its present name, or its id.")],
+    name: Annotated[str, Argument(metavar="NAME", help="Its new name.")],
+    **shared: Any,
+) -> None:
+    """Rename one of a library's structures."""
+    _describe(atlasweave.rename(library, structure, name, **shared))
 
 
 @o.with_shared_options(reading=False, ignoring=("seed",))

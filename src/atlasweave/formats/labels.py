@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 
@@ -25,7 +25,12 @@ from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, 
 from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, check_extent, slabs_of
 from atlasweave.formats.structure_names import without_case_name
-from atlasweave.formats.structures import merged_by_name, slicer_segments, structures_for
+from atlasweave.formats.structures import (
+    merged_by_name,
+    slicer_segments,
+    structures_for,
+    without_aliases,
+)
 from atlasweave.image.volumes import LabelMap, Structure
 lazy from atlasweave.formats.dicom.labels import dicom_segments
 
@@ -62,7 +67,9 @@ def read_labels(
         _check_count(name, len(label_ids(labels.voxels)))
         return LoadedLabels(labels, (), notes, name)
     _check_count(name, len(segments))
-    structures = merged_by_name(known, [segment.structure for segment in segments])
+    found = without_aliases([segment.structure for segment in segments], known)
+    segments = [replace(old, structure=new) for old, new in zip(segments, found, strict=True)]
+    structures = merged_by_name(known, found)
     labels, named, notes = overlay(name, segments, structures, on.scan.grid if on else None)
     return LoadedLabels(labels, named, notes, name)
 

@@ -41,6 +41,15 @@ def ignore_id(structures: Iterable[Structure]) -> int | None:
     return next((structure.id for structure in structures if structure.name == "ignore"), None)
 
 
+def without_aliases(found: Sequence[Structure], known: Sequence[Structure]) -> list[Structure]:
+    """A file's structures, with each alias of a known one replaced by its name. Names go first."""
+    aliases = {alias: structure.name for structure in known for alias in structure.aliases}
+    keys = matching_keys([[s.name for s in known], aliases, [s.name for s in found]])
+    taken = {keys[structure.name] for structure in known}
+    names = {keys[alias]: name for alias, name in aliases.items() if keys[alias] not in taken}
+    return [replace(s, name=names.get(keys[s.name], s.name)) for s in found]
+
+
 def merged_by_name(
     known: Sequence[Structure], *files: Iterable[Structure]
 ) -> tuple[Structure, ...]:
