@@ -61,7 +61,7 @@ def test_atlases_are_located(study, count):
 
 
 def test_atlases_off_the_shortlist_are_located_too(study, monkeypatch):
-    monkeypatch.setattr(locating, "_SCOUTS", 2)
+    monkeypatch.setattr(locating, "_SEARCHING_ATLASES", 2)
     monkeypatch.setattr(locating, "_SHORTLIST", 2)
     assert located_dice(*study) > 0.6
 

@@ -8,7 +8,7 @@ from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.library.store import open_library
-from atlasweave.methods.auto import model, refinement
+from atlasweave.methods.auto import refinement
 from atlasweave.methods.auto.state import Labelling
 
 
@@ -52,12 +52,6 @@ def test_any_thread_count_trains_the_same_unet(cases, library, tmp_path):
     assert first.learned.fingerprint == second.learned.fingerprint
 
 
-def test_a_newer_releases_corrector_is_refused(cases, library, monkeypatch):
-    monkeypatch.setattr(model, "EDITION", 1)
-    with pytest.raises(atlasweave.InputError, match="newer release"):
-        model.Model.from_arrays(open_library(library.path).learned.arrays)
-
-
 def test_cases_that_are_nearly_right_train_no_unet():
     atlas = SimpleNamespace(name="a")
     cases = [SimpleNamespace(atlas=atlas, subject=n, wrong_voxels=lambda: 50) for n in range(40)]
@@ -81,6 +75,6 @@ def test_a_structure_that_the_unet_misses_does_not_shrink_to_its_core():
     grid = Grid.regular((1, 1, 10), 1)
     chances = np.array([[[1, 0.8, 0.8, 0.8, 0.8, 0.8, 0.8, 0.1, 0, 0]]], np.float32)
     soft = SoftLabels(grid, {1: Region(grid.whole, chances)})
-    labelling = Labelling(None, {}, 0, 0, soft, soft, (), soft, soft)
+    labelling = Labelling(None, None, {}, 0, 0, soft, soft, (), soft, soft)
     mixed = refinement._mixed(labelling, SoftLabels(grid, {}), np.full(2, 0.4))
     assert np.array_equal(mixed.probabilities.labels().voxels, chances > 0.5)

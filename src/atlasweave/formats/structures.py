@@ -10,8 +10,8 @@ from itertools import chain
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, listed, reading
+from atlasweave.formats.structure_names import matching_keys, namesakes_among
 from atlasweave.formats.structure_names import name_key as name_key
-from atlasweave.formats.structure_names import namesakes_among
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 

@@ -15,6 +15,12 @@ class AxisOrder:
     flipped: tuple[int, ...] = ()
     """The new axes that run the other way."""
 
+    def __post_init__(self) -> None:
+        if sorted(self.axes) != [0, 1, 2] or list(self.flipped) != sorted(
+            {0, 1, 2} & {*self.flipped}
+        ):
+            raise ValueError("The axes must be 0, 1 and 2, each once")
+
     @classmethod
     def all(cls) -> list[AxisOrder]:
         """The identity comes first."""

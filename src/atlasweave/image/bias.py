@@ -2,7 +2,7 @@
 
 Most neighbouring points lie in one tissue, so the ratio of their intensities is the shading's.
 A polynomial is fitted robustly to the logarithms of those ratios. The result is therefore the
-same whatever smooth field the scan was multiplied by.
+same whatever strong, smooth field the scan was multiplied by.
 """
 
 from itertools import product
@@ -17,6 +17,9 @@ _SAMPLES = 12_000
 _ROUNDS = 10
 _SAME_TISSUE = 0.05
 """The difference in log intensity at which a pair of points counts half."""
+_STRENGTHS = 0.2, 0.3
+"""Standard deviations of the log field, from which it is removed in part and in full. Anatomy
+alone gives a weak one."""
 _RIDGE = 1e-5
 """Settles the terms that no pair says anything about."""
 
@@ -29,18 +32,24 @@ def without_bias(scan: Scan) -> Scan:
     signal, places = _sampled(voxels, floor, steps.astype(int))
     powers = np.array([p for p in product(range(_DEGREE + 1), repeat=3) if 0 < sum(p) <= _DEGREE])
     bases = [np.vander(np.linspace(-1, 1, size), _DEGREE + 1, True) for size in grid.shape]
-    i, j, k = (basis[at][:, power] for basis, at, power in zip(bases, places, powers.T, strict=True))
+    i, j, k = (
+        basis[at][:, power] for basis, at, power in zip(bases, places, powers.T, strict=True)
+    )
     terms = (i[:, None, None] * j[:, None] * k).astype(np.float32)
     coefficients = _fit(np.log(signal), terms)
     if coefficients is None:
+        return scan
+    fitted = -(terms @ coefficients)[np.isfinite(signal)]
+    share = np.interp(fitted.std(), _STRENGTHS, [0, 1])
+    if not share:
         return scan
     table = np.zeros((_DEGREE + 1,) * 3, np.float32)
     table[*powers.T] = -coefficients
     i, j, k = (basis.astype(np.float32) for basis in bases)
     gain = (j @ np.tensordot(i, table, 1)) @ k.T
     # Where there is no signal, nothing holds the polynomial down.
-    fitted = gain[np.ix_(*places)][np.isfinite(signal)]
-    np.exp(gain.clip(fitted.min(), fitted.max(), out=gain), out=gain)
+    gain.clip(fitted.min(), fitted.max(), out=gain)
+    np.exp(np.multiply(gain, np.float32(share), out=gain), out=gain)
     return Scan(np.multiply(gain, voxels - floor, out=gain), grid)
 
 
@@ -51,7 +60,9 @@ def _sampled(
     halves = np.maximum(steps // 3, 1)
     thinned = voxels[:: halves[0], :: halves[1], :: halves[2]] - floor
     thinned = np.where(thinned > 0, thinned, np.nan)
-    lattice = [np.arange(0, n, step) for n, step in zip(thinned.shape, steps // halves, strict=True)]
+    lattice = [
+        np.arange(0, n, step) for n, step in zip(thinned.shape, steps // halves, strict=True)
+    ]
     means = box_mean(thinned, steps > 1)[np.ix_(*lattice)]
     return means, [indices * half for indices, half in zip(lattice, halves, strict=True)]
 

@@ -4,7 +4,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.labels import label_ids
 from atlasweave.image.annotation import Annotation
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Modality, Scan
@@ -63,13 +64,15 @@ class Atlas:
     labelled_by: Labeller = "person"
     added: bool = False
     """Whether it came by `add`, so that the library's data set may not hold it."""
+    axis_order: AxisOrder = field(default_factory=AxisOrder)
+    """What makes its anatomy lie like the other atlases', where its header does not."""
     _stored: dict[str, dict[str, StoredArray]] = field(default_factory=dict, init=False, repr=False)
     _unsaved: dict[str, Arrays] = field(default_factory=dict, init=False, repr=False)
     _locks: dict[str, Lock] = field(default_factory=dict, init=False, repr=False)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets the atlas's address, and reads the rest from the shared disk."""
-        fields = self.structure_ids, self.subject, self.labelled_by, self.added
+        fields = self.structure_ids, self.subject, self.labelled_by, self.added, self.axis_order
         return Atlas, (self.name, self.folder.absolute(), *fields)
 
     @staticmethod
@@ -114,7 +117,19 @@ class Atlas:
 
     @cached_property
     def orientation(self) -> Orientation:
+        return self._header_orientation.reordered(self.axis_order)
+
+    @cached_property
+    def _header_orientation(self) -> Orientation:
         return Orientation.of(Grid(self._description.shape, np.array(self._description.affine)))
+
+    def reordered(self, order: AxisOrder) -> Atlas:
+        return self if order == self.axis_order else replace(self, axis_order=order)
+
+    @property
+    def as_given(self) -> Atlas:
+        """In the orientation that its header states."""
+        return self.reordered(AxisOrder())
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -156,7 +171,9 @@ class Atlas:
         """The same for copies of a scan, whatever their labels."""
 
         def compute() -> Arrays:
-            return {"digest": np.frombuffer(bytes.fromhex(fingerprint(self.scan())), np.uint8)}
+            return {
+                "digest": np.frombuffer(bytes.fromhex(fingerprint(self.as_given.scan())), np.uint8)
+            }
 
         return self.derived("scan-fingerprint", 1, compute)["digest"].tobytes()
 
@@ -178,7 +195,7 @@ class Atlas:
 
         `recipe` is everything that they depend on besides the atlas, such as its settings.
         """
-        name = f"{kind}-{digest(recipe, self.indices)}"
+        name = f"{kind}-{digest(recipe, self.indices, self.axis_order)}"
         with self._locks.setdefault(name, Lock()):
             if name in self._unsaved:
                 return self._unsaved[name]
@@ -209,7 +226,8 @@ class Atlas:
     def _original(self, name: str) -> np.ndarray:
         with self._reading(_ORIGINAL) as path, path.open("rb") as file:
             voxels = np.load(file, allow_pickle=False)[name]
-            return np.ascontiguousarray(voxels).reshape(self.orientation.grid.shape)
+            voxels = voxels.reshape(self._header_orientation.grid.shape)
+            return np.ascontiguousarray(self.axis_order.voxels(voxels))
 
     @contextmanager
     def _reading(self, name: str) -> Iterator[Path]:

@@ -25,14 +25,25 @@ def configure(atlases: Sequence[Atlas], *, seed: int = 0) -> Settings:
     def typical(name: str) -> np.ndarray:
         return np.median([survey[name] for survey in surveys], axis=0)
 
-    finest_mm = float(typical("spacing_mm").min())
-    region_mm = _rounded(float(np.cbrt(typical("region_mm").prod())))
-    scan_mm = float(np.cbrt(typical("extent_mm").prod()))
+    return derive_settings(
+        finest_mm=float(typical("spacing_mm").min()),
+        region_mm=float(np.cbrt(typical("region_mm").prod())),
+        scan_mm=float(np.cbrt(typical("extent_mm").prod())),
+        window=_window(typical("range")) if typical("hounsfield") > 0.5 else None,
+        seed=seed,
+    )
+
+
+def derive_settings(
+    *, finest_mm: float, region_mm: float, scan_mm: float, window: Window | None, seed: int
+) -> Settings:
+    """From the smallest voxel side, and the sides of cubes as large as the region and the scan."""
+    region_mm = _rounded(region_mm)
     context_mm = max(region_mm, _rounded(_LEAST_CONTEXT_SHARE * scan_mm))
     coarse_mm = scan_mm / np.cbrt(_COARSE_VOXELS_PER_SCAN)
     medium_mm = max(context_mm / _MEDIUM_VOXELS_ACROSS_CONTEXT, 1.4 * finest_mm)
     return Settings(
-        hounsfield_window=_window(typical("range")) if typical("hounsfield") > 0.5 else None,
+        hounsfield_window=window,
         region_mm=region_mm,
         coarse_mm=_rounded(max(coarse_mm, medium_mm)),
         medium_mm=_rounded(medium_mm),
@@ -47,19 +58,20 @@ def _survey(atlas: Atlas) -> Arrays:
         scan, labels = atlas.scan(), atlas.labels()
         box = bounding_box(labels.voxels) or scan.grid.whole
         levels = [
-            np.nanmedian(scan.voxels[own][labels.voxels[own] == index])
-            for index, own in label_boxes(labels.voxels).items()
+            np.nanmedian(scan.voxels[inner][labels.voxels[inner] == index])
+            for index, inner in label_boxes(labels.voxels).items()
         ]
         levels.extend(np.percentile(sample_of(scan.voxels[box]), [30, 90]))
+        # Sorted, as atlases may lie in any pose.
         return {
-            "spacing_mm": scan.grid.spacing_mm,
-            "extent_mm": scan.grid.extent_mm,
-            "region_mm": scan.grid.crop(box).extent_mm,
+            "spacing_mm": np.sort(scan.grid.spacing_mm),
+            "extent_mm": np.sort(scan.grid.extent_mm),
+            "region_mm": np.sort(scan.grid.crop(box).extent_mm),
             "hounsfield": np.array([is_hounsfield(scan)], float),
             "range": np.array([np.nanmin(levels), np.nanmax(levels)], float),
         }
 
-    return atlas.derived("survey", 1, measure)
+    return atlas.derived("survey", 2, measure)
 
 
 def _window(levels: np.ndarray) -> Window:

@@ -4,9 +4,10 @@ from collections import Counter
 from pathlib import Path
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct, ValidationError, convert
+from msgspec import Meta, Struct, ValidationError, convert, field
 
 from atlasweave.image.annotation import label_values
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas, Labeller
 from atlasweave.library.documents import decoded
@@ -39,14 +40,17 @@ class AtlasEntry(Struct, frozen=True):
     labelled_by: Labeller = "person"
     added: bool = True
     """Format 1 does not say, so any of its atlases may have been."""
+    axis_order: AxisOrder = field(default_factory=AxisOrder)
 
     @classmethod
     def of(cls, atlas: Atlas) -> AtlasEntry:
-        return cls(atlas.name, atlas.fingerprint, atlas.subject, atlas.labelled_by, atlas.added)
+        facts = atlas.subject, atlas.labelled_by, atlas.added, atlas.axis_order
+        return cls(atlas.name, atlas.fingerprint, *facts)
 
     def atlas(self, library: Path, structures: tuple[Structure, ...]) -> Atlas:
         folder, values = library.absolute() / ATLASES / self.fingerprint, label_values(structures)
-        return Atlas(self.name, folder, values, self.subject, self.labelled_by, self.added)
+        facts = self.subject, self.labelled_by, self.added, self.axis_order
+        return Atlas(self.name, folder, values, *facts)
 
 
 class _Header(Struct, frozen=True):

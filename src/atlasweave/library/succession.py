@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.checks import fingerprint
 from atlasweave.formats.files import listed
 from atlasweave.formats.structure_names import undecorated
 from atlasweave.formats.structures import structures_for
@@ -99,9 +98,9 @@ class Predecessor:
 def are_equal(first: Atlas, second: Atlas) -> bool:
     """Whether voxels, geometry and labels are, even if one was stored by an earlier release."""
     return first.folder == second.folder or (
-        first.orientation.grid.matches(second.orientation.grid)
+        first.as_given.orientation.grid.matches(second.as_given.orientation.grid)
         and np.array_equal(first.annotation().labels.voxels, second.annotation().labels.voxels)
-        and fingerprint(first.scan()) == fingerprint(second.scan())
+        and first.scan_fingerprint() == second.scan_fingerprint()
     )
 
 

@@ -155,6 +155,7 @@ def assemble(
     library = Library(tuple(atlases), tuple(structures), settings or configure(atlases, seed=seed))
     if prepared:
         require_shared(atlases[0].folder)
+        library = auto.alike_in_pose(library)
         spread("Preparing atlases", partial(_prepare, library), range(len(atlases)))
     return _with_learning(library) if learned else library
 
@@ -208,7 +209,9 @@ def _with_learning(library: Library) -> Library:
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:
     def inputs(library: Library) -> object:
-        atlases = [(a.name, a.fingerprint, a.subject, a.labelled_by) for a in library.atlases]
+        atlases = [
+            (a.name, a.fingerprint, a.subject, a.labelled_by, a.axis_order) for a in library.atlases
+        ]
         return atlases, label_values(library.structures), library.settings
 
     with suppress(InputError):

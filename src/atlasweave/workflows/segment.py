@@ -150,7 +150,11 @@ def _record(
 
 def _same_atlas(scan: Scan, library: Library) -> str | None:
     """The name of the atlas that has a canonically oriented scan's very voxels."""
-    alike = [atlas for atlas in library.atlases if atlas.orientation.grid.shape == scan.grid.shape]
+    alike = [
+        atlas
+        for atlas in library.atlases
+        if atlas.as_given.orientation.grid.shape == scan.grid.shape
+    ]
     wanted = scan_fingerprint(scan) if alike else None
     return next((atlas.name for atlas in alike if atlas.scan_fingerprint().hex() == wanted), None)
 

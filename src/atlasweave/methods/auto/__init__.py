@@ -1,9 +1,10 @@
 """The default method: forests find the atlases, they vote, and small networks finish."""
 
+from atlasweave.methods.auto.atlas_poses import alike_in_pose
 from atlasweave.methods.auto.options import AutoOptions
 from atlasweave.methods.auto.outline import label, learn, prepare
 
-__all__ = ["METHODS", "PRESETS", "learn", "prepare"]
+__all__ = ["METHODS", "PRESETS", "alike_in_pose", "learn", "prepare"]
 
 METHODS = {"auto": label}
 PRESETS = {"auto": {"default": AutoOptions()}}

@@ -36,10 +36,10 @@ def initial_labelling(library: Library, target: Target, options: AutoOptions) ->
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    return _vote_at(_best_location(library, target), library, target.scan, options)
+    return _vote_at(best_location(library, target), library, target.scan, options)
 
 
-def _best_location(library: Library, target: Target) -> Location:
+def best_location(library: Library, target: Target) -> Location:
     """Multi-start selection: of the places that the forests leave open, where atlases fit best."""
     search = Search(library, target)
     priors = {search.settle(found): plausibility(found.pose) for found in search.contenders()}

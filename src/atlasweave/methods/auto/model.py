@@ -7,10 +7,9 @@ import numpy as np
 
 from atlasweave.library.arrays import Arrays
 from atlasweave.methods.auto.quality import QualityEstimator
-from atlasweave.runtime.errors import InputError
 
-EDITION = 3
-"""Rises whenever stored parameters stop fitting the code. An older model is learned again."""
+EDITION = 4
+"""Rises when stored settings or parameters stop fitting the code. Libraries then learn again."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -20,11 +19,7 @@ class Model:
     quality: QualityEstimator | None
 
     def arrays(self) -> Arrays:
-        parts = {
-            **self.stages,
-            "quality": vars(self.quality) if self.quality else {},
-            "model": {"edition": np.array([EDITION])},
-        }
+        parts = {**self.stages, "quality": vars(self.quality) if self.quality else {}}
         return {f"{part}-{name}": array for part in parts for name, array in parts[part].items()}
 
     @classmethod
@@ -33,10 +28,5 @@ class Model:
         for key, array in arrays.items():
             part, name = key.split("-")
             parts.setdefault(part, {})[name] = array
-        if parts and parts.pop("model")["edition"] > EDITION:
-            raise InputError(
-                "The library's corrector was trained by a newer release. Upgrade atlasweave, "
-                "or run `atlasweave build` with --overwrite to train it again."
-            )
         quality = QualityEstimator(**parts.pop("quality")) if "quality" in parts else None
         return cls(parts, quality)

@@ -12,7 +12,12 @@ from atlasweave.methods.auto.initial import initial_labelling
 from atlasweave.methods.auto.leave_one_out import Training, case_count, leave_one_out
 from atlasweave.methods.auto.model import Model
 from atlasweave.methods.auto.options import AutoOptions
-from atlasweave.methods.auto.quality import doubts_about, learn_quality, quality_features
+from atlasweave.methods.auto.quality import (
+    doubts_about,
+    learn_quality,
+    mirror_doubts,
+    quality_features,
+)
 from atlasweave.methods.auto.refinement import Refinement
 from atlasweave.methods.auto.regions import AtlasRegion, fusion_mm
 from atlasweave.methods.auto.stage import Stage
@@ -41,6 +46,7 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
     labelling = apply_stages(library, model, labelling, options)
     confidence = model.quality.confidence(quality_features(labelling)) if model.quality else {}
     doubts = doubts_about(labelling.agreement, labelling.mismatch, confidence, model.quality)
+    doubts = (*mirror_doubts(library, labelling), *doubts)
     probabilities = smoothed(labelling, options.smoothness).probabilities.turned(
         labelling.order.inverse
     )

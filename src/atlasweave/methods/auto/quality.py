@@ -19,6 +19,8 @@ _MOST_MISMATCH = 55.0
 """For a library too small to show what is usual."""
 _DOUBTFUL_SHARE = 0.75
 """Of the usual Dice."""
+_MIXED_HANDEDNESS = 0.25
+"""With so many atlases mirrored, as in crops of both sides, a mirrored scan is normal."""
 
 type QualityFeatures = Mapping[int, np.ndarray]
 """For each structure found: its log volume, then measures that rise with its Dice."""
@@ -115,6 +117,16 @@ def learn_quality(library: Library, training: Training) -> QualityEstimator | No
         list(before.values()), training.scores, fits, len(library.structures)
     )
     return estimator and estimator.shifted([before[name] for name in after], list(after.values()))
+
+
+def mirror_doubts(library: Library, labelling: Labelling) -> tuple[str, ...]:
+    mirrored_share = np.mean([atlas.axis_order.mirrors for atlas in library.atlases])
+    if not labelling.order.mirrors or mirrored_share >= _MIXED_HANDEDNESS:
+        return ()
+    return (
+        "Its anatomy is a mirror image of the atlases', so its header or theirs has left and "
+        "right exchanged, or the slices reversed. The labels follow the anatomy, not the header.",
+    )
 
 
 def doubts_about(
