@@ -30,7 +30,7 @@ COUNTS = 500, 1000, 2000
 
 
 @dataclass(frozen=True)
-class Study:
+class ForestStudy:
     dataset: str
     atlases: int
     scans: int
@@ -39,12 +39,12 @@ class Study:
 
 
 STUDIES = {
-    "abdomen": Study(
+    "abdomen": ForestStudy(
         "abdomen", 18, 6, (*METHODS, "svf guided=true", "svf matches=1 balance=0", "ceiling")
     ),
-    "cardiac": Study("cardiac", 8, 5, (*METHODS, "ceiling")),
-    "hippocampus": Study("hippocampus", 20, 10, (*METHODS, "ceiling")),
-    "variants": Study(
+    "cardiac": ForestStudy("cardiac", 8, 5, (*METHODS, "ceiling")),
+    "hippocampus": ForestStudy("hippocampus", 20, 10, (*METHODS, "ceiling")),
+    "variants": ForestStudy(
         "abdomen",
         4,
         4,
@@ -60,8 +60,8 @@ STUDIES = {
         ),
     ),
     # Every voxel of an abdominal scan at 2 mm is over a hundred times as much work.
-    "paper-abdomen": Study("abdomen", 2, 3, ("svf", "svf paper examples=50000")),
-    "paper-hippocampus": Study(
+    "paper-abdomen": ForestStudy("abdomen", 2, 3, ("svf", "svf paper examples=50000")),
+    "paper-hippocampus": ForestStudy(
         "hippocampus",
         2,
         10,

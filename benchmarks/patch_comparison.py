@@ -29,7 +29,7 @@ WINDOWS = {"hippocampus": (3, 5, 7, 9), "cardiac": (3, 5, 7, 9, 11), "abdomen": 
 ORGANS = {"liver": [6], "spleen": [1], "kidneys": [2, 3], "pancreas": [11]}
 
 
-class Study:
+class PatchStudy:
     def __init__(self, arguments, name, *, scans=None, reduced=True):
         self.name, self.cache = name, arguments.cache
         self.library = library_of(arguments.data / name, arguments.cache)
@@ -134,7 +134,7 @@ def paired(differences):
 
 def methods(arguments):
     for name in arguments.sets:
-        study = Study(arguments, name)
+        study = PatchStudy(arguments, name)
         results = {method: study.run(method) for method in CONTEXTS}
         results |= {f"window {n}": study.run("window", window=n) for n in WINDOWS[name]}
         if name != "abdomen":
@@ -143,7 +143,7 @@ def methods(arguments):
 
 
 def paper(arguments):
-    study = Study(arguments, "cardiac", scans=5)
+    study = PatchStudy(arguments, "cardiac", scans=5)
     results = {name: study.run(name, preset="paper-cardiac") for name in (*CONTEXTS, "window")}
     study.table("preset paper-cardiac", results | {"geodesic, default": study.run("geodesic")})
 
@@ -153,7 +153,7 @@ def spoiled(arguments):
     for name in (
         name for name in arguments.sets if name != "hippocampus"
     ):  # its crops are 35 mm wide
-        study = Study(arguments, name, scans=2 if name == "abdomen" else 5)
+        study = PatchStudy(arguments, name, scans=2 if name == "abdomen" else 5)
         for method in ("geodesic", "window"):
             runs = [study.run(method, misalignment_mm=float(mm)) for mm in shifts]
             rows.append([name, method, *(f"{means(scans).mean():.3f}" for scans in runs)])
@@ -164,7 +164,7 @@ def spoiled(arguments):
 def exact(arguments):
     rows = []
     for name in (name for name in arguments.sets if name != "cardiac"):
-        study = Study(arguments, name, scans=2 if name == "abdomen" else 5, reduced=False)
+        study = PatchStudy(arguments, name, scans=2 if name == "abdomen" else 5, reduced=False)
         results = {"geodesic": (fast := study.run("geodesic", audit=True))}
         if name == "hippocampus":
             results["geodesic, exact search"] = study.run("geodesic", recall=1)

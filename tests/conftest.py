@@ -49,7 +49,7 @@ def quick(monkeypatch):
 
     def learn(library):
         calls.append(("learn", len(library.atlases)))
-        return Learned({}, {own.name: dict.fromkeys(own.ids, 0.9) for own in library.atlases})
+        return Learned({}, {atlas.name: dict.fromkeys(atlas.ids, 0.9) for atlas in library.atlases})
 
     def label(library, target, options):
         calls.append(("label", target.scan.grid.shape))
@@ -71,6 +71,6 @@ def quick_library(quick, phantom_dataset, tmp_path):
 
 
 @pytest.fixture
-def own_scans(phantom_dataset, tmp_path):
+def scan_folder(phantom_dataset, tmp_path):
     """A folder of the test scans, free to change."""
     return shutil.copytree(phantom_dataset / "imagesTs", tmp_path / "scans")

@@ -21,8 +21,8 @@ class Subject:
     def __init__(self, folder, modality, stored=lambda voxels: voxels):
         *atlases, (scan, truth) = phantom_cohort(4, seed=1, size=SIZE, modality=modality)
         pairs = {
-            str(n): ((stored(own.voxels), own.grid.affine), (labels.voxels, own.grid.affine))
-            for n, (own, labels) in enumerate(atlases)
+            str(n): ((stored(image.voxels), image.grid.affine), (labels.voxels, image.grid.affine))
+            for n, (image, labels) in enumerate(atlases)
         }
         self.library = atlasweave.build(pairs, folder)
         self.voxels, self.affine, self.truth = scan.voxels, scan.grid.affine, truth.voxels

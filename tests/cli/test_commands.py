@@ -86,11 +86,11 @@ def test_info_prints_the_dice_to_expect(run, quick_library):
     assert status == 0 and row.split()[-4:] == ["4", "0.900", "0.900", "0.900"]
 
 
-def test_failures_come_last_and_set_the_status(run, quick_library, own_scans, tmp_path):
-    (own_scans / "\x9b[2Jbad.nii").touch()
-    status, output, errors = run("segment", quick_library, own_scans, "-o", tmp_path / "out")
+def test_failures_come_last_and_set_the_status(run, quick_library, scan_folder, tmp_path):
+    (scan_folder / "\x9b[2Jbad.nii").touch()
+    status, output, errors = run("segment", quick_library, scan_folder, "-o", tmp_path / "out")
     assert status == 1 and output.startswith("4 scans: 3 labelled, 1 failed.")
-    assert errors.splitlines()[-1].startswith(f"error: {own_scans / '?[2Jbad.nii'}")
+    assert errors.splitlines()[-1].startswith(f"error: {scan_folder / '?[2Jbad.nii'}")
 
 
 def test_a_doubtful_scan_is_written_with_status_zero(run, phantom_library, tmp_path):

@@ -14,8 +14,8 @@ def test_convolution_agrees_with_scipy(shape, dtype):
     random = np.random.default_rng(0)
     voxels = random.uniform(0, 255, shape).astype(dtype)
     taps, expected = [random.random(size) for size in (3, 9, 5)], voxels.astype(float)
-    for axis, own in enumerate(taps):
-        expected = ndimage.correlate1d(expected, own, axis, mode="nearest")
+    for axis, axis_taps in enumerate(taps):
+        expected = ndimage.correlate1d(expected, axis_taps, axis, mode="nearest")
     assert convolve(voxels, taps) == pytest.approx(expected, rel=1e-5)
 
 

@@ -18,7 +18,7 @@ def reordered(voxels, grid, order, flips):
 
 
 @pytest.mark.parametrize("shear", [0, 0.3])
-def test_all_48_axis_orders_give_one_upright_volume(shear):
+def test_all_48_axis_orders_give_one_canonical_volume(shear):
     voxels = np.arange(4 * 5 * 6).reshape(4, 5, 6)
     tilt = Rotation.from_euler("xyz", [10, -15, 20], degrees=True).as_matrix()
     steps = np.array([[0.7, 0, 0], [0, 1.3, shear], [0, 0, 2.5]])
@@ -26,12 +26,12 @@ def test_all_48_axis_orders_give_one_upright_volume(shear):
     first = Orientation.of(grid)
     assert first.grid.is_regular == (shear == 0)
     for order, flips in product(permutations(range(3)), product([0, 1], repeat=3)):
-        own, own_grid = reordered(voxels, grid, order, flips)
-        orientation = Orientation.of(own_grid)
-        assert np.array_equal(orientation.turn(own), voxels.T)
+        stored, stored_grid = reordered(voxels, grid, order, flips)
+        orientation = Orientation.of(stored_grid)
+        assert np.array_equal(orientation.turn(stored), voxels.T)
         assert np.array_equal(orientation.grid.affine, first.grid.affine)
-        assert np.array_equal(orientation.turn_back(orientation.turn(own)), own)
-        world = own_grid.to_mm(np.argwhere(own == 77)[0])
+        assert np.array_equal(orientation.turn_back(orientation.turn(stored)), stored)
+        world = stored_grid.to_mm(np.argwhere(stored == 77)[0])
         there = orientation.grid.to_mm(np.argwhere(voxels.T == 77)[0])
         assert transform_points(orientation.from_world, world) == pytest.approx(there, abs=1e-3)
 

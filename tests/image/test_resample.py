@@ -88,8 +88,8 @@ def test_a_scans_own_window_ignores_scale_padding_and_hot_voxels():
     spoiled = np.pad(voxels, 10) * 1e4
     spoiled[0, 0, :3] = np.nan, 1e12, 1e12
     clean, other = (
-        to_bytes(Scan(own, Grid.regular(own.shape, 1)), own_window(own)).voxels
-        for own in (voxels, spoiled)
+        to_bytes(Scan(values, Grid.regular(values.shape, 1)), own_window(values)).voxels
+        for values in (voxels, spoiled)
     )
     assert other[10:-10, 10:-10, 10:-10].astype(int) == pytest.approx(clean, abs=1)
     assert other[0, 0, 0] == 0

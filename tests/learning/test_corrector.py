@@ -7,12 +7,12 @@ from atlasweave.image.offsets import cube_offsets
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.learning.corrector import centred_for_dice, correct, examples_from
-from atlasweave.learning.features import Evidence, Scene
+from atlasweave.learning.features import BoundaryFeatures, FeatureImages
 from atlasweave.learning.network import Examples, Network, train_network
 
 
 def misplaced_ball(seed):
-    """A bright ball, and a belief about it that is two voxels off."""
+    """A bright ball, and a probability map of it that is two voxels off."""
     random, grid = np.random.default_rng(seed), Grid.regular((24, 24, 24), 1)
     points = np.moveaxis(np.indices(grid.shape), 0, 3) - 12
     off = random.normal(size=3)
@@ -20,8 +20,10 @@ def misplaced_ball(seed):
         np.linalg.norm(points - centre, axis=3) < 7 for centre in (0, 2 * off / np.linalg.norm(off))
     )
     scan = Scan((80 + 60 * truth + random.normal(0, 8, grid.shape)).astype(np.uint8), grid)
-    belief = SoftLabels(grid, {1: Region(grid.whole, gaussian(guess, 1))})
-    return Scene(scan, belief, [], 1, 4), SoftLabels.of(LabelMap(truth.astype(np.uint16), grid))
+    prior = SoftLabels(grid, {1: Region(grid.whole, gaussian(guess, 1))})
+    return FeatureImages(scan, prior, [], 1, 4), SoftLabels.of(
+        LabelMap(truth.astype(np.uint16), grid)
+    )
 
 
 def test_gradients_match_finite_differences():
@@ -44,7 +46,7 @@ def test_gradients_match_finite_differences():
 
     def loss(parameters):
         p = probabilities(parameters)
-        return -np.mean(batch.answers * np.log(p) + (1 - batch.answers) * np.log(1 - p))
+        return -np.mean(batch.targets * np.log(p) + (1 - batch.targets) * np.log(1 - p))
 
     parameters = [array.astype(float) for array in network.weights + network.biases]
     before = loss(parameters)
@@ -59,14 +61,14 @@ def test_gradients_match_finite_differences():
 
 
 def test_features_hold_the_voxels_neighbours():
-    scene, _ = misplaced_ball(0)
-    evidence = Evidence(scene, 1)
-    features = evidence.features(np.s_[:])
+    images, _ = misplaced_ball(0)
+    band = BoundaryFeatures(images, 1)
+    features = band.at(np.s_[:])
     assert np.isfinite(features).all()
-    padded = np.pad(scene.scan.voxels[evidence.box].astype(float), 1, "edge")
+    padded = np.pad(images.scan.voxels[band.box].astype(float), 1, "edge")
     steps = np.delete(cube_offsets(1), 13, axis=0)
-    around = padded[*np.moveaxis(evidence.voxels[:, None] + 1 + steps, 2, 0)]
-    expected = (around - padded[*(evidence.voxels + 1).T][:, None]) / 32
+    around = padded[*np.moveaxis(band.voxels[:, None] + 1 + steps, 2, 0)]
+    expected = (around - padded[*(band.voxels + 1).T][:, None]) / 32
     assert features[:, 26:52] - features[:, :1] == pytest.approx(expected, abs=1e-4)
 
 
@@ -74,9 +76,9 @@ def test_the_corrector_learns_to_move_a_boundary_onto_the_edge():
     cases = [misplaced_ball(seed) for seed in range(7)]
     parts = [part for case in cases[1:] for part in examples_from(*case, {1}, count=4000, seed=0)]
     network = Network.from_arrays(train_network(Examples.joined(parts), 1, seed=0).arrays())
-    scene, truth = cases[0]
-    assert scene.current.dice(truth)[1] < 0.85
-    assert correct(scene, network).dice(truth)[1] > 0.97
+    images, truth = cases[0]
+    assert images.current.dice(truth)[1] < 0.85
+    assert correct(images, network).dice(truth)[1] > 0.97
 
 
 def test_nothing_is_learned_about_a_structure_that_an_atlas_did_not_label():

@@ -9,10 +9,10 @@ def out(tmp_path):
 
 
 @pytest.fixture
-def run(quick_library, own_scans, out):
+def run(quick_library, scan_folder, out):
     """Segment the folder of scans, and return each one's status."""
 
-    def run(scans=own_scans, **options):
+    def run(scans=scan_folder, **options):
         return [
             result.status for result in atlasweave.segment(quick_library, scans, out, **options)
         ]
@@ -21,5 +21,5 @@ def run(quick_library, own_scans, out):
 
 
 @pytest.fixture
-def scan(own_scans):
-    return own_scans / "phantom04.nii.gz"
+def scan(scan_folder):
+    return scan_folder / "phantom04.nii.gz"

@@ -14,7 +14,7 @@ from atlasweave.methods import auto
 from atlasweave.results.folder import publishing
 
 
-def test_the_table_holds_what_the_files_hold(run, own_scans, out):
+def test_the_table_holds_what_the_files_hold(run, scan_folder, out):
     run()
     rows = table(out)
     assert len(rows) == 15
@@ -23,7 +23,7 @@ def test_the_table_holds_what_the_files_hold(run, own_scans, out):
         inside = np.asarray(labels.dataobj) == int(row["id"])
         voxel_ml = np.prod(labels.header.get_zooms()) / 1000
         assert float(row["volume_ml"]) == pytest.approx(inside.sum() * voxel_ml, rel=1e-4)
-        values = nibabel.load(own_scans / f"{row['scan']}.nii.gz").get_fdata()[inside]
+        values = nibabel.load(scan_folder / f"{row['scan']}.nii.gz").get_fdata()[inside]
         assert float(row["mean_intensity"]) == pytest.approx(values.mean(), rel=1e-4)
         assert row["confidence"] == ("0.5" if row["id"] == "1" else "")
 
@@ -56,13 +56,13 @@ def test_each_run_leaves_a_record(run, quick_library, out):
     assert second["scans"][0] == {"name": "phantom04", "status": "up to date"}
 
 
-def test_a_second_run_redoes_only_what_changed(run, quick, quick_library, own_scans, out):
+def test_a_second_run_redoes_only_what_changed(run, quick, quick_library, scan_folder, out):
     assert run() == ["labelled"] * 3
     assert run() == ["up to date"] * 3 and len(quick) == 3
-    edit(own_scans / "phantom04.nii.gz", lambda voxels: voxels + 1)
+    edit(scan_folder / "phantom04.nii.gz", lambda voxels: voxels + 1)
     (out / "phantom06.nii.gz").unlink()
     assert run() == ["labelled", "up to date", "labelled"]
-    assert run(own_scans.rename(own_scans.with_name("moved"))) == ["up to date"] * 3
+    assert run(scan_folder.rename(scan_folder.with_name("moved"))) == ["up to date"] * 3
 
 
 def test_another_library_or_setting_redoes_everything(run, quick_library):
@@ -83,19 +83,19 @@ def test_further_outputs_last_as_long_as_they_are_up_to_date(run, out):
     assert not [*out.glob("probabilities/*/*"), *out.glob("nrrd/*")]
 
 
-def test_the_table_and_report_keep_earlier_results(run, own_scans, out):
-    run(own_scans / "phantom04.nii.gz"), run(own_scans / "phantom05.nii.gz")
+def test_the_table_and_report_keep_earlier_results(run, scan_folder, out):
+    run(scan_folder / "phantom04.nii.gz"), run(scan_folder / "phantom05.nii.gz")
     assert {row["scan"] for row in table(out)} == {"phantom04", "phantom05"}
     assert "phantom04" in (out / "report.html").read_text(encoding="utf-8")
 
 
-def test_a_corrected_result_is_kept_and_measured(run, quick_library, own_scans, out):
+def test_a_corrected_result_is_kept_and_measured(run, quick_library, scan_folder, out):
     run()
     path = out / "phantom05.nii.gz"
     edit(path, lambda labels: np.where(labels == 1, 0, labels))
     corrected = path.read_bytes()
     assert run() == ["up to date", "corrected", "up to date"]
-    atlasweave.add(quick_library, own_scans / path.name, path)
+    atlasweave.add(quick_library, scan_folder / path.name, path)
     assert run() == ["labelled", "corrected", "labelled"]
     assert path.read_bytes() == corrected
     row = next(row for row in table(out) if (row["scan"], row["id"]) == ("phantom05", "1"))
@@ -113,9 +113,9 @@ def test_a_correction_restored_after_an_overwrite_is_kept(run, out):
     assert run()[1] == "corrected" and path.read_bytes() == corrected
 
 
-def test_a_new_output_that_is_named_like_an_image_is_refused(quick_library, own_scans, tmp_path):
+def test_a_new_output_that_is_named_like_an_image_is_refused(quick_library, scan_folder, tmp_path):
     with pytest.raises(InputError, match="takes a folder"):
-        atlasweave.segment(quick_library, own_scans, tmp_path / "labels.nii.gz")
+        atlasweave.segment(quick_library, scan_folder, tmp_path / "labels.nii.gz")
     assert not (tmp_path / "labels.nii.gz").exists()
 
 
@@ -127,13 +127,13 @@ def test_a_group_of_files_replaces_its_last_version_whatever_that_held(out):
     assert [path.read_text() for path in out.glob("[!.]*")] == ["['field']"]
 
 
-def test_a_correction_in_slicers_format_is_kept_too(run, quick_library, own_scans, out):
+def test_a_correction_in_slicers_format_is_kept_too(run, quick_library, scan_folder, out):
     run(formats="seg.nrrd")
     path = out / "seg.nrrd/phantom04.seg.nrrd"
     image = sitk.ReadImage(path)
     image[0, 0, 0] = 8
     sitk.WriteImage(image, path)
-    result = atlasweave.segment(quick_library, own_scans, out, seed=1)[0]
+    result = atlasweave.segment(quick_library, scan_folder, out, seed=1)[0]
     assert (result.status, result.path, result.labels[0, 0, 0]) == ("corrected", path, 8)
 
 
@@ -170,18 +170,18 @@ def test_other_peoples_files_are_left_alone(run, out):
     assert run(overwrite=True) == ["labelled"] * 3 and len(table(out)) == 15
 
 
-def test_an_input_is_never_overwritten(quick_library, own_scans):
-    before = {path: path.read_bytes() for path in own_scans.iterdir()}
-    for scans in (own_scans, own_scans / "phantom04.nii.gz"):
+def test_an_input_is_never_overwritten(quick_library, scan_folder):
+    before = {path: path.read_bytes() for path in scan_folder.iterdir()}
+    for scans in (scan_folder, scan_folder / "phantom04.nii.gz"):
         with pytest.raises(InputError, match="another folder"):
-            atlasweave.segment(quick_library, scans, own_scans / ".." / "scans", overwrite=True)
-    assert {path: path.read_bytes() for path in own_scans.iterdir()} == before
+            atlasweave.segment(quick_library, scans, scan_folder / ".." / "scans", overwrite=True)
+    assert {path: path.read_bytes() for path in scan_folder.iterdir()} == before
 
 
-def test_two_scans_of_one_name_never_share_a_result(run, own_scans, out, tmp_path):
+def test_two_scans_of_one_name_never_share_a_result(run, scan_folder, out, tmp_path):
     for folder, name in (("a", "phantom04"), ("b", "phantom05")):
         (tmp_path / folder).mkdir()
-        shutil.copy(own_scans / f"{name}.nii.gz", tmp_path / folder / "ct.nii.gz")
+        shutil.copy(scan_folder / f"{name}.nii.gz", tmp_path / folder / "ct.nii.gz")
     run([tmp_path / "a", tmp_path / "b"])
     assert (out / "a_ct.nii.gz").exists() and (out / "b_ct.nii.gz").exists()
     run(tmp_path / "a")
@@ -189,10 +189,10 @@ def test_two_scans_of_one_name_never_share_a_result(run, own_scans, out, tmp_pat
         run(tmp_path / "b")
 
 
-def test_bad_scans_do_not_stop_the_rest(run, own_scans, out, monkeypatch):
-    (own_scans / "empty.nii.gz").touch()
+def test_bad_scans_do_not_stop_the_rest(run, scan_folder, out, monkeypatch):
+    (scan_folder / "empty.nii.gz").touch()
     edit(
-        own_scans / "phantom05.nii.gz",
+        scan_folder / "phantom05.nii.gz",
         lambda voxels: np.where(voxels == voxels.max(), 3000, voxels),
     )
     label = auto.METHODS["auto"]
@@ -204,7 +204,7 @@ def test_bad_scans_do_not_stop_the_rest(run, own_scans, out, monkeypatch):
 
     monkeypatch.setitem(auto.METHODS, "auto", fragile)
     with pytest.raises(SomeScansFailed) as caught:
-        run([own_scans, own_scans / "absent.nii"])
+        run([scan_folder, scan_folder / "absent.nii"])
     messages = str(caught.value).splitlines()
     assert all(
         map(str.__contains__, messages, ("empty", "a fault of ours", "absent"), strict=False)
@@ -216,21 +216,23 @@ def test_bad_scans_do_not_stop_the_rest(run, own_scans, out, monkeypatch):
     ]
 
 
-def test_a_run_without_a_result_leaves_no_folder(run, own_scans, out):
+def test_a_run_without_a_result_leaves_no_folder(run, scan_folder, out):
     with pytest.raises(SomeScansFailed):
-        run(own_scans / "absent.nii")
+        run(scan_folder / "absent.nii")
     assert not out.exists()
 
 
-def test_odd_names_stay_text(run, own_scans, out):
+def test_odd_names_stay_text(run, scan_folder, out):
     name = "=1+1 é.v2 [x]"
-    run((own_scans / "phantom04.nii.gz").rename(own_scans / f"{name}.NII.GZ"))
+    run((scan_folder / "phantom04.nii.gz").rename(scan_folder / f"{name}.NII.GZ"))
     assert (out / f"{name}.nii.gz").exists() and table(out)[0]["scan"] == f"'{name}"
 
 
-def test_dicom_goes_back_as_dicom_and_no_patient_reaches_the_records(run, own_scans, out, tmp_path):
+def test_dicom_goes_back_as_dicom_and_no_patient_reaches_the_records(
+    run, scan_folder, out, tmp_path
+):
     pytest.importorskip("highdicom")
-    image = nibabel.load(own_scans / "phantom04.nii.gz")
+    image = nibabel.load(scan_folder / "phantom04.nii.gz")
     voxels = np.asarray(image.dataobj).astype(np.int16)
     save_series(tmp_path / "ct", voxels, image.affine, PatientName="Roe^Jan", PatientID="ZQ8812")
     run(tmp_path / "ct", formats=["dicom-seg", "rtstruct"])

@@ -117,9 +117,9 @@ def test_a_renamed_structure_keeps_its_id_in_a_correction(run, quick_library, sc
     assert [(row["id"], row["structure"]) for row in table(out)][4:] == [("8", "aorta")]
 
 
-def test_provenance_tells_the_model_from_people_and_atlases(run, phantom_dataset, own_scans, out):
-    shutil.copy(phantom_dataset / "imagesTr/phantom01.nii.gz", own_scans / "seen.nii.gz")
-    (own_scans / "phantom05.nii.gz").rename(own_scans / "phantom00.nii.gz")
+def test_provenance_tells_the_model_from_people_and_atlases(run, phantom_dataset, scan_folder, out):
+    shutil.copy(phantom_dataset / "imagesTr/phantom01.nii.gz", scan_folder / "seen.nii.gz")
+    (scan_folder / "phantom05.nii.gz").rename(scan_folder / "phantom00.nii.gz")
     run(formats="seg.nrrd")
     shutil.copy(out / NIFTI, out / "mine.nii.gz")
     paint(out / SLICER, FIRST, 8)

@@ -25,7 +25,7 @@ NAMES = [f"phantom{n:02}" for n in range(6)]
 
 
 @dataclass(frozen=True)
-class Options:
+class StandInOptions:
     level: int = 60
     atlas_landmarks: Path | None = None
 
@@ -67,7 +67,7 @@ def spy(monkeypatch):
 
     module = SimpleNamespace(
         METHODS=dict.fromkeys(["auto", "window"], threshold),
-        PRESETS={name: {"default": Options()} for name in ["auto", "window"]},
+        PRESETS={name: {"default": StandInOptions()} for name in ["auto", "window"]},
     )
     monkeypatch.setattr(methods, "_module", lambda name: module)
     monkeypatch.setattr(build, "_prepare", lambda library, place: None)

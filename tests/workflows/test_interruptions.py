@@ -91,19 +91,19 @@ def labels_in(folder):
 
 @ACCIDENTS
 def test_segment_leaves_old_or_new_results_and_resumes(
-    quick_library, own_scans, tmp_path, accident
+    quick_library, scan_folder, tmp_path, accident
 ):
     old, new, out = (tmp_path / name for name in ("old", "new", "out"))
-    atlasweave.segment(quick_library, sorted(own_scans.iterdir())[:2], old)
+    atlasweave.segment(quick_library, sorted(scan_folder.iterdir())[:2], old)
     atlasweave.remove(quick_library, "phantom00")
-    atlasweave.segment(quick_library, own_scans, new)
+    atlasweave.segment(quick_library, scan_folder, new)
     assert not labels_in(old).items() & labels_in(new).items()
 
     def reset():
         shutil.rmtree(out, ignore_errors=True)
         shutil.copytree(old, out)
 
-    command = ["segment", quick_library, own_scans, "-o", out]
+    command = ["segment", quick_library, scan_folder, "-o", out]
     for is_resumed in after_accidents(command, out, accident, reset):
         assert labels_in(out).items() <= labels_in(old).items() | labels_in(new).items()
         assert labels_in(out).keys() >= labels_in(old).keys()

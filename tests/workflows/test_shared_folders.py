@@ -129,8 +129,8 @@ def test_a_format_that_fails_costs_nothing_else(run, scan, out, monkeypatch):
     assert not table(out)[0]["doubts"] and run(scan, formats="nrrd") == ["up to date"]
 
 
-def test_no_file_names_a_folder(run, own_scans, out, tmp_path):
-    scans = own_scans.rename(tmp_path / "Jan Roe's scans")
+def test_no_file_names_a_folder(run, scan_folder, out, tmp_path):
+    scans = scan_folder.rename(tmp_path / "Jan Roe's scans")
     run(scans)
     (scans / "phantom05.nii.gz").write_text("x")
     (out / "phantom06.nii.gz").write_text("x")

@@ -14,7 +14,7 @@ from atlasweave.runtime.lanes import LANES, RUN, gather, load, repeated, scatter
 def gaussian(voxels: np.ndarray, sigma_voxels: ArrayLike) -> np.ndarray:
     """Gaussian smoothing, cut off at 2.5 sigma, as float32."""
     return convolve(
-        voxels, [_gaussian_taps(own) for own in np.full(3, sigma_voxels, float).tolist()]
+        voxels, [_gaussian_taps(sigma) for sigma in np.full(3, sigma_voxels, float).tolist()]
     )
 
 

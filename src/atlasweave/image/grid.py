@@ -44,7 +44,7 @@ def hull(boxes: Iterable[Box]) -> Box:
 def nested(outer: Box, inner: Box) -> Box:
     """A box within another, as a box of the whole."""
     spans = zip(outer, inner, strict=True)
-    return tuple(slice(own.start + span.start, own.start + span.stop) for own, span in spans)
+    return tuple(slice(frame.start + span.start, frame.start + span.stop) for frame, span in spans)
 
 
 def overlap(first: Box, second: Box) -> tuple[Box, Box]:
@@ -54,7 +54,7 @@ def overlap(first: Box, second: Box) -> tuple[Box, Box]:
 
     def within(box: Box) -> Box:
         spans = zip(starts, stops, box, strict=True)
-        return tuple(slice(start - own.start, stop - own.start) for start, stop, own in spans)
+        return tuple(slice(start - frame.start, stop - frame.start) for start, stop, frame in spans)
 
     return within(first), within(second)
 
@@ -153,5 +153,5 @@ class Grid:
 
     def coarsened(self, spacing_mm: float) -> Grid:
         """`with_spacing`, except that an axis which is coarser, or nearly as coarse, is kept."""
-        own = self.spacing_mm
-        return self.with_spacing(np.where(own > spacing_mm / 1.3, own, spacing_mm))
+        current_mm = self.spacing_mm
+        return self.with_spacing(np.where(current_mm > spacing_mm / 1.3, current_mm, spacing_mm))

@@ -11,7 +11,7 @@ from atlasweave.image.volumes import LabelMap, Scan
 
 @dataclass(frozen=True, eq=False)
 class Target:
-    """A scan to label, with any help that the user gave. All of it is in the upright frame."""
+    """A scan to label, with any help that the user gave. All of it is in canonical orientation."""
 
     scan: Scan
     orientation: Orientation

@@ -5,7 +5,7 @@ from collections.abc import Collection
 import numpy as np
 
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.learning.features import Evidence, Scene
+from atlasweave.learning.features import BoundaryFeatures, FeatureImages
 from atlasweave.learning.network import Examples, Network
 from atlasweave.runtime.threads import chunks, thread_map
 
@@ -13,32 +13,32 @@ _VOXELS_AT_ONCE = 8192
 _NEGLIGIBLE = 0.01
 
 
-def correct(scene: Scene, network: Network) -> SoftLabels:
-    """New probabilities for every structure that the scene believes in."""
+def correct(images: FeatureImages, network: Network) -> SoftLabels:
+    """New probabilities for every structure that the current estimate holds."""
 
     def revise(index: int) -> Region | None:
-        evidence = Evidence(scene, index)
-        values = (evidence.probability > 0.5).astype(np.float32)
-        for rows in chunks(len(evidence.voxels), _VOXELS_AT_ONCE):
-            answers = network.predict(evidence.features(rows), index)
-            values[tuple(evidence.voxels[rows].T)] = np.where(answers > _NEGLIGIBLE, answers, 0)
-        return Region(evidence.box, values).trimmed()
+        band = BoundaryFeatures(images, index)
+        values = (band.probability > 0.5).astype(np.float32)
+        for rows in chunks(len(band.voxels), _VOXELS_AT_ONCE):
+            predicted = network.predict(band.at(rows), index)
+            values[tuple(band.voxels[rows].T)] = np.where(predicted > _NEGLIGIBLE, predicted, 0)
+        return Region(band.box, values).trimmed()
 
     largest_first = sorted(
-        scene.current.regions, key=lambda n: -scene.current.regions[n].values.size
+        images.current.regions, key=lambda n: -images.current.regions[n].values.size
     )
     revised = dict(zip(largest_first, thread_map(revise, largest_first), strict=True))
     return centred(
-        SoftLabels(scene.scan.grid, {n: own for n, own in sorted(revised.items()) if own})
+        SoftLabels(images.scan.grid, {n: region for n, region in sorted(revised.items()) if region})
     )
 
 
-def centred(belief: SoftLabels) -> SoftLabels:
+def centred(soft: SoftLabels) -> SoftLabels:
     """With each structure `centred_for_dice`."""
     shifted = thread_map(
-        lambda own: Region(own.box, centred_for_dice(own.values)), belief.regions.values()
+        lambda region: Region(region.box, centred_for_dice(region.values)), soft.regions.values()
     )
-    return SoftLabels(belief.grid, dict(zip(belief.regions, shifted, strict=True))).capped()
+    return SoftLabels(soft.grid, dict(zip(soft.regions, shifted, strict=True))).capped()
 
 
 def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:
@@ -57,22 +57,22 @@ def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:
 
 
 def examples_from(
-    scene: Scene, truth: SoftLabels, known: Collection[int], *, count: int, seed: int
+    images: FeatureImages, truth: SoftLabels, known: Collection[int], *, count: int, seed: int
 ) -> list[Examples]:
     """About `count` examples, of the structures that the truth's maker labelled."""
-    indices = [index for index in scene.current.regions if index in known]
+    indices = [index for index in images.current.regions if index in known]
     # Large structures get more examples, but far from in proportion.
-    shares = np.array([scene.current.regions[index].values.sum() for index in indices]) ** 0.25
+    shares = np.array([images.current.regions[index].values.sum() for index in indices]) ** 0.25
 
     def draw(place: int) -> Examples:
         index = indices[place]
-        evidence = Evidence(scene, index)
-        total, random = len(evidence.voxels), np.random.default_rng([seed, index])
+        band = BoundaryFeatures(images, index)
+        total, random = len(band.voxels), np.random.default_rng([seed, index])
         wanted = min(int(count * shares[place] / shares.sum()) + 1, total)
         rows = np.sort(random.choice(total, wanted, replace=False))
-        answers = np.zeros(wanted, np.float32)
+        targets = np.zeros(wanted, np.float32)
         if region := truth.regions.get(index):
-            answers = region.within(evidence.box)[tuple(evidence.voxels[rows].T)]
-        return Examples(evidence.features(rows), np.full(wanted, index, np.uint16), answers)
+            targets = region.within(band.box)[tuple(band.voxels[rows].T)]
+        return Examples(band.at(rows), np.full(wanted, index, np.uint16), targets)
 
     return thread_map(draw, range(len(indices)))

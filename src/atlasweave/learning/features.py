@@ -19,8 +19,13 @@ _FACES = _CUBE[_LENGTHS == 1]
 _STAR = np.vstack([_FACES, _CUBE[_LENGTHS == 3] / np.sqrt(3)])
 
 # Far probes and positions would let the network learn the few atlases by heart.
-_RAW, _SMOOTH, _OWN, _NEAR, _FAR, _RIVALS = range(6)
-_PROBES = [(_RAW, _CUBE[_LENGTHS > 0]), (_SMOOTH, 3 * _STAR), (_OWN, _FACES), (_NEAR, 3.5 * _FACES)]
+_RAW, _SMOOTH, _PROBABILITY, _NEAR, _FAR, _RIVALS = range(6)
+_PROBES = [
+    (_RAW, _CUBE[_LENGTHS > 0]),
+    (_SMOOTH, 3 * _STAR),
+    (_PROBABILITY, _FACES),
+    (_NEAR, 3.5 * _FACES),
+]
 """Offsets in units, by channel."""
 _PROFILE = [
     *((_RAW, step) for step in (-3, -2, -1.3, -0.6, 0.6, 1.3, 2, 3)),
@@ -29,25 +34,25 @@ _PROFILE = [
 ]
 """Steps along the boundary's normal, in units, with their channels."""
 _CHANNELS = 26
-"""Besides one for each earlier belief."""
+"""Besides one for each earlier probability map."""
 _GREY = 32
 """Grey levels per unit of a feature."""
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
-    """A byte scan and what is believed about it, all on one grid."""
+class FeatureImages:
+    """A byte scan and its probability maps, all on one grid."""
 
     scan: ByteImage
     current: SoftLabels
     earlier: Sequence[SoftLabels]
     unit_mm: float
     """The length by which all sizes here are scaled."""
-    reach: float
+    radius: float
     """How far a boundary may move, in units."""
 
     @cached_property
-    def images(self) -> list[np.ndarray]:
+    def filtered(self) -> list[np.ndarray]:
         """The image at three scales, its texture, the chance of any structure, and its slopes."""
         unit = self.unit_mm / self.scan.grid.spacing_mm
         raw = self.scan.voxels * np.float32(1 / _GREY)
@@ -57,35 +62,34 @@ class Scene:
         return [raw, smooth, broad, texture, anything, *_slopes(smooth, unit)]
 
 
-class Evidence:
+class BoundaryFeatures:
     """The voxels that may change sides for one structure, and their features."""
 
-    def __init__(self, scene: Scene, index: int) -> None:
-        region, whole = scene.current.regions[index], scene.scan.grid
+    def __init__(self, images: FeatureImages, index: int) -> None:
+        region, whole = images.current.regions[index], images.scan.grid
         region = region.trimmed(0.05 * region.values.max()) or region
-        self.box = whole.grow(region.box, (scene.reach + 2) * scene.unit_mm)
-        self.probability = scene.current.regions[index].within(self.box)
-        self._scene, self._index, self._grid = scene, index, whole.crop(self.box)
-        self._unit = scene.unit_mm / whole.spacing_mm
+        self.box = whole.grow(region.box, (images.radius + 2) * images.unit_mm)
+        self.probability = images.current.regions[index].within(self.box)
+        self._scene, self._index, self._grid = images, index, whole.crop(self.box)
+        self._unit = images.unit_mm / whole.spacing_mm
         self._peak = float(self.probability.max())
         self._inside = self.probability >= 0.5 * self._peak
         self._depth = self._signed_depth()
-        near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(scene.reach)
+        near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(images.radius)
         doubtful = (self.probability > 0.03) & (self.probability < 0.95)
         self.voxels = np.argwhere(near | doubtful)
-        # Not a cached property: before Python 3.12, all threads would queue for its one lock.
-        self._channels = np.empty((_CHANNELS + len(scene.earlier), *near.shape), np.float32)
+        self._channels = np.empty((_CHANNELS + len(images.earlier), *near.shape), np.float32)
         for channel, values in zip(self._channels, self._make_channels(), strict=True):
             channel[:] = values
 
-    def features(self, rows: slice | np.ndarray) -> np.ndarray:
+    def at(self, rows: slice | np.ndarray) -> np.ndarray:
         """One float32 row for each of `voxels[rows]`."""
         channels = self._channels
         voxels = self.voxels[rows]
         # A probe that leaves a thick slice at all lands in the next one.
-        offsets = np.vstack([own * self._unit for _, own in _PROBES])
+        offsets = np.vstack([steps * self._unit for _, steps in _PROBES])
         offsets = np.sign(offsets) * np.maximum(np.rint(np.abs(offsets)), 1)
-        owners = np.concatenate([np.full(len(own), channel) for channel, own in _PROBES])
+        owners = np.concatenate([np.full(len(steps), channel) for channel, steps in _PROBES])
         probes = np.column_stack([owners, offsets]).astype(np.int64)
         sampled = len(channels) + len(probes) + 4 + len(_PROFILE)
         result = np.empty((len(voxels), sampled + 6), np.float32)
@@ -99,32 +103,32 @@ class Evidence:
         return result
 
     def _signed_depth(self) -> np.ndarray:
-        reach = self._scene.reach + 3
+        radius = self._scene.radius + 3
         sides = [
-            euclidean_distance(seeds, spacing_mm=1 / self._unit, reach_mm=reach)
+            euclidean_distance(seeds, spacing_mm=1 / self._unit, reach_mm=radius)
             for seeds in (~self._inside, self._inside)
         ]
         return sides[0] - sides[1]
 
     def _make_channels(self) -> Iterator[np.ndarray]:
         """The volumes that features are read from. Intensities are relative to the core's."""
-        scene, box, own = self._scene, self.box, self.probability
-        raw, smooth, broad, texture, anything, *slopes = (image[box] for image in scene.images)
+        images, box, probability = self._scene, self.box, self.probability
+        raw, smooth, broad, texture, anything, *slopes = (image[box] for image in images.filtered)
         core = self._inside & (self._depth >= min(2.0, 0.5 * self._depth.max()))
-        core &= own >= 0.9 * own[core].max()
+        core &= probability >= 0.9 * probability[core].max()
         level = np.median(_thinned(smooth[core]))
-        relative, rivals = smooth - level, anything - own
-        near, far = self._blurred(own, 1.2), self._blurred(own, 3)
-        yield from (raw - level, relative, own, near, far, rivals)
-        yield from (broad - level, smooth, texture, np.sqrt(own), self._depth)
-        yield from (self._blurred(rivals, 1.5), self._local_mean(1 - own, own, 4))
+        relative, rivals = smooth - level, anything - probability
+        near, far = self._blurred(probability, 1.2), self._blurred(probability, 3)
+        yield from (raw - level, relative, probability, near, far, rivals)
+        yield from (broad - level, smooth, texture, np.sqrt(probability), self._depth)
+        yield from (self._blurred(rivals, 1.5), self._local_mean(1 - probability, probability, 4))
         yield from self._surroundings(relative, rivals, 1 - anything)
         yield from self._likeness(smooth)
         yield from self._edges(slopes, far)
         yield from self._paths(smooth, core)
-        for belief in scene.earlier:
-            region = belief.regions.get(self._index)
-            yield region.within(box) if region else np.zeros_like(own)
+        for prior in images.earlier:
+            region = prior.regions.get(self._index)
+            yield region.within(box) if region else np.zeros_like(probability)
 
     def _surroundings(
         self, relative: np.ndarray, rivals: np.ndarray, background: np.ndarray
@@ -136,10 +140,10 @@ class Evidence:
 
     def _likeness(self, smooth: np.ndarray) -> list[np.ndarray]:
         """How typical of the structure an intensity is, and whether such voxels nearby belong."""
-        grey, own = (smooth * (_GREY / 4)).astype(np.uint8), self.probability
-        ring = ~self._inside & (self._depth > -self._scene.reach)
-        likeness = _odds(grey[self._inside], own[self._inside], grey[ring]).take(grey)
-        belonging = [self._local_mean(own, likeness, sigma) for sigma in (1.5, 4)]
+        grey, probability = (smooth * (_GREY / 4)).astype(np.uint8), self.probability
+        ring = ~self._inside & (self._depth > -self._scene.radius)
+        likeness = _odds(grey[self._inside], probability[self._inside], grey[ring]).take(grey)
+        belonging = [self._local_mean(probability, likeness, sigma) for sigma in (1.5, 4)]
         return [likeness, self._blurred(likeness, 1.5), *belonging]
 
     def _edges(self, slopes: Sequence[np.ndarray], far: np.ndarray) -> list[np.ndarray]:
@@ -153,8 +157,10 @@ class Evidence:
         outside = (self._depth < -1.5) & (self.probability < 0.1)
         steps = 0.25 / self._unit
         return [
-            np.sqrt(geodesic_distance(smooth, own, spacing_mm=steps, gamma=3, sweeps=1, reach_mm=8))
-            for own in (core, outside)
+            np.sqrt(
+                geodesic_distance(smooth, seeds, spacing_mm=steps, gamma=3, sweeps=1, reach_mm=8)
+            )
+            for seeds in (core, outside)
         ]
 
     def _blurred(self, values: np.ndarray, sigma: float) -> np.ndarray:

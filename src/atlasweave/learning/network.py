@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from atlasweave.learning.optimisers import adam, pace_at
+from atlasweave.learning.optimisers import adam, rate_share
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks
 
@@ -23,11 +23,11 @@ _ROWS_AT_ONCE = 1024
 
 @dataclass(frozen=True, eq=False)
 class Examples:
-    """Rows of features, with the structure that each was made for and the right answer."""
+    """Rows of features, with the structure that each was made for and its target."""
 
     features: np.ndarray
     structures: np.ndarray
-    answers: np.ndarray
+    targets: np.ndarray
 
     @classmethod
     def joined(cls, parts: list[Examples]) -> Examples:
@@ -72,14 +72,14 @@ class Network:
     def gradients(self, batch: Examples) -> list[np.ndarray]:
         """Of the mean cross-entropy, by each weight matrix and then by each table of biases."""
         *layers, logits = self._activations(batch.features, batch.structures)
-        errors = (_sigmoid(logits) - batch.answers[:, None]) / len(logits)
+        gradient = (_sigmoid(logits) - batch.targets[:, None]) / len(logits)
         by_weights, by_biases = [], []
         for depth in reversed(range(len(layers))):
-            by_weights.append(layers[depth].T @ errors)
-            by_biases.append(_sum_by_structure(errors, batch.structures, len(self.biases[depth])))
+            by_weights.append(layers[depth].T @ gradient)
+            by_biases.append(_sum_by_structure(gradient, batch.structures, len(self.biases[depth])))
             if depth:
-                errors = errors @ self.weights[depth].T
-                errors *= layers[depth] > 0
+                gradient = gradient @ self.weights[depth].T
+                gradient *= layers[depth] > 0
         return by_weights[::-1] + by_biases[::-1]
 
 
@@ -100,15 +100,17 @@ def train_network(examples: Examples, structure_count: int, *, seed: int) -> Net
     parameters = [array.ravel() for array in network.weights + network.biases]
     moments = [np.zeros((2, len(array)), np.float32) for array in parameters]
     jitter = (random.standard_normal((8192, len(mean))) * _NOISE).astype(np.float32)
-    steps = int(np.clip(_EPOCHS * len(examples.answers) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
+    steps = int(np.clip(_EPOCHS * len(examples.targets) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
     for step in range(steps):
-        rows = random.integers(len(examples.answers), size=_BATCH)
+        rows = random.integers(len(examples.targets), size=_BATCH)
         features = (examples.features[rows].clip(*network.limits) - mean) * gain
         features += jitter[random.integers(len(jitter) - _BATCH) :][:_BATCH]
-        batch = Examples(features, examples.structures[rows], examples.answers[rows])
-        pace = _RATE * pace_at(step, steps, warm_up=100)
+        batch = Examples(features, examples.structures[rows], examples.targets[rows])
+        learning_rate = _RATE * rate_share(step, steps, warm_up=100)
         for n, gradient in enumerate(network.gradients(batch)):
-            adam(parameters[n], gradient.ravel(), moments[n], pace, _DECAY if n < 3 else 0.0)
+            adam(
+                parameters[n], gradient.ravel(), moments[n], learning_rate, _DECAY if n < 3 else 0.0
+            )
     # Standardising the features becomes part of the first layer.
     network.weights[0][:] *= gain[:, None]
     network.biases[0][:] -= mean @ network.weights[0]

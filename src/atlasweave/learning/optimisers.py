@@ -8,17 +8,21 @@ _MOMENTUM = np.float32(0.9)
 _WEAKEST_DIRECTION = 1e-4
 
 
-def pace_at(step: int, steps: int, warm_up: int) -> float:
+def rate_share(step: int, steps: int, warm_up: int) -> float:
     """A share of the full rate, which rises at first and falls to zero at the end."""
     return min((step + 1) / warm_up, 1) * (1 - step / steps)
 
 
 @kernel
 def adam(
-    values: np.ndarray, gradient: np.ndarray, moments: np.ndarray, pace: float, decay: float
+    values: np.ndarray,
+    gradient: np.ndarray,
+    moments: np.ndarray,
+    learning_rate: float,
+    decay: float,
 ) -> None:
     """AdamW, on flat arrays. `moments` has two rows."""
-    step, kept = np.float32(pace), np.float32(1 - pace * decay)
+    step, kept = np.float32(learning_rate), np.float32(1 - learning_rate * decay)
     for n in range(len(values)):
         # The tiny terms keep idle units' numbers from going denormal, which is slow.
         slope = gradient[n] + np.float32(1e-15)
@@ -29,13 +33,17 @@ def adam(
 
 
 def muon(
-    matrix: np.ndarray, gradient: np.ndarray, momentum: np.ndarray, pace: float, decay: float
+    matrix: np.ndarray,
+    gradient: np.ndarray,
+    momentum: np.ndarray,
+    learning_rate: float,
+    decay: float,
 ) -> None:
     """Momentum that steps equally far along all of its singular directions."""
     momentum *= _MOMENTUM
     momentum += gradient + np.float32(1e-15)
-    matrix *= np.float32(1 - pace * decay)
-    matrix -= np.float32(pace) * orthogonalised(gradient + _MOMENTUM * momentum)
+    matrix *= np.float32(1 - learning_rate * decay)
+    matrix -= np.float32(learning_rate) * orthogonalised(gradient + _MOMENTUM * momentum)
 
 
 def orthogonalised(matrix: np.ndarray) -> np.ndarray:

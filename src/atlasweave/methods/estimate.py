@@ -8,7 +8,7 @@ from atlasweave.image.soft_labels import SoftLabels
 
 @dataclass(frozen=True, eq=False)
 class Estimate:
-    """A method's answer, on any grid of the target's upright frame."""
+    """A method's answer, on any grid in the target's canonical orientation."""
 
     probabilities: SoftLabels
     atlases_used: tuple[str, ...]

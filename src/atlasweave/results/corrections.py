@@ -22,7 +22,7 @@ _EDITORS_ENDINGS = ".nii", ".nrrd", ".seg.nrrd"
 
 
 @dataclass(frozen=True, eq=False)
-class Correction:
+class EditedLabels:
     file: str
     """The label map that was edited last."""
     labels: LabelMap
@@ -51,7 +51,7 @@ def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
 
 def find_correction(
     group: FileGroup, scan: LoadedScan, known: Sequence[Structure]
-) -> Correction | None:
+) -> EditedLabels | None:
     """The latest edit. File times do not survive copying, so "latest" means new to the record."""
     edits = {file: _read(group.folder / file, scan, known) for file in edited_files(group)}
     if not edits:
@@ -65,7 +65,7 @@ def find_correction(
         fix = "Move the one that should not count out of the folder"
         raise Refusal(group.folder / latest, problem, fix)
     superseded = [file for file in edits if contents[file] != contents[latest]]
-    return Correction(latest, edits[latest], superseded)
+    return EditedLabels(latest, edits[latest], superseded)
 
 
 def set_aside(folder: Path, file: str) -> str:

@@ -15,7 +15,7 @@ from atlasweave.formats.writing import write_labels, write_scan
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import (
-    Correction,
+    EditedLabels,
     edited_files,
     find_correction,
     set_aside,
@@ -90,7 +90,7 @@ class ScanOutput:
             write_record(draft, record, picture)
         return self._outcome(record, "labelled", errors)
 
-    def _keep(self, correction: Correction) -> Outcome:
+    def _keep(self, correction: EditedLabels) -> Outcome:
         """Leave a person's work alone, and let the other formats, table and report show it."""
         job, group, labels = self.job, self.group, correction.labels
         record, structures = measure_correction(self.inputs, job.library, job.method, labels)

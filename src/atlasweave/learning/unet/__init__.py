@@ -1,1 +1,1 @@
-"""A small U-Net that draws the structures anew, from a scan and the atlases' vote on it."""
+"""A small U-Net that segments the structures anew, from a scan and the atlases' vote on it."""

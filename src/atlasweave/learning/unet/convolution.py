@@ -48,14 +48,14 @@ class Windows:
             *self.shape, -1
         )
 
-    def gradient(self, errors: np.ndarray) -> np.ndarray:
+    def gradient(self, upstream: np.ndarray) -> np.ndarray:
         """By the weights of `times`, given that by its result."""
-        errors = errors.reshape(len(self.corners), -1)
-        return _product(self.volume.ravel(), self.taps, self.corners, errors)
+        upstream = upstream.reshape(len(self.corners), -1)
+        return _product(self.volume.ravel(), self.taps, self.corners, upstream)
 
 
 def turned(weights: np.ndarray, sides: Sides) -> np.ndarray:
-    """The weights that carry errors back through `Windows.around`."""
+    """The weights that carry a gradient back through `Windows.around`."""
     by_tap = weights.reshape(int(np.prod(sides)), -1, weights.shape[1])
     return np.ascontiguousarray(by_tap[::-1].mT).reshape(-1, by_tap.shape[1])
 
@@ -104,13 +104,13 @@ def _product(
                     d, e, f = _three(values, rows, row + 3)
                     sa = sb = sc = sd = se = sf = repeated(np.float32(0))
                     for n in range(first, last):
-                        step, own = steps[np.uint64(n)], load(right, n * width + column)
-                        sa = multiply_add(repeated(a[step]), own, sa)
-                        sb = multiply_add(repeated(b[step]), own, sb)
-                        sc = multiply_add(repeated(c[step]), own, sc)
-                        sd = multiply_add(repeated(d[step]), own, sd)
-                        se = multiply_add(repeated(e[step]), own, se)
-                        sf = multiply_add(repeated(f[step]), own, sf)
+                        step, factors = steps[np.uint64(n)], load(right, n * width + column)
+                        sa = multiply_add(repeated(a[step]), factors, sa)
+                        sb = multiply_add(repeated(b[step]), factors, sb)
+                        sc = multiply_add(repeated(c[step]), factors, sc)
+                        sd = multiply_add(repeated(d[step]), factors, sd)
+                        se = multiply_add(repeated(e[step]), factors, se)
+                        sf = multiply_add(repeated(f[step]), factors, sf)
                     at = row * width + column
                     for sums in (sa, sb, sc, sd, se, sf):
                         store(result, at, sums + load(result, at) if first else sums)

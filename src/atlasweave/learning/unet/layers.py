@@ -11,13 +11,13 @@ from atlasweave.runtime.lanes import LANES, load, repeated, store, where_less
 
 Gradients = dict[str, np.ndarray]
 _Backward = Callable[[np.ndarray, Gradients], np.ndarray]
-"""Takes the errors of a layer's result, notes its weights' gradients, and gives its input's."""
+"""Takes the gradient by a layer's result, notes those by its weights, and gives that by its input."""
 
 _WIDTHS = (16, 16, 32, 48)
 _THICK_RATIO = 1.5
 _TOLERATED_RATIOS = np.array([1.3, 2, np.inf])
 """Of voxel sizes: along the finest axes, along those a level thicker, and across slices."""
-_LEAST_BELIEF = np.float32(0.02)
+_LEAST_PRIOR = np.float32(0.02)
 
 
 @dataclass(frozen=True, eq=False)
@@ -27,8 +27,8 @@ class Patch:
     image: np.ndarray
     indices: np.ndarray
     """The background's, 0, and those of the structures that may be here."""
-    beliefs: np.ndarray
-    """A row of all voxels for each index."""
+    priors: np.ndarray
+    """The atlases' vote: a row of all voxels for each index."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,25 +48,25 @@ class UNet:
             pools.append(np.where(voxel_mm < _THICK_RATIO * voxel_mm.min(), 2, 1))
             voxel_mm = voxel_mm * pools[-1]
 
-        def drawn(inputs: int, outputs: int, spread: float | None = None) -> np.ndarray:
+        def normal(inputs: int, outputs: int, spread: float | None = None) -> np.ndarray:
             return random.normal(0, spread or (3 * inputs) ** -0.5, (inputs, outputs))
 
         first, rows = _WIDTHS[0], structure_count + 1
         weights = {
-            "image": drawn(int(np.prod(2 * pools[0] - 1)), first),
-            "beliefs": drawn(rows, first, 0.4),
-            "head": drawn(rows, first, 0.015),
+            "image": normal(int(np.prod(2 * pools[0] - 1)), first),
+            "beliefs": normal(rows, first, 0.4),
+            "head": normal(rows, first, 0.015),
             "offsets": np.zeros((rows, 1)),
             "trust": np.full(1, 0.5),
         }
         for level, (width, pool) in enumerate(zip(_WIDTHS, pools, strict=True)):
             for name in (f"in{level}", f"out{level}"):
-                weights[f"{name}_kernel"] = drawn(int(np.prod(2 * pool - 1)) * width, width)
+                weights[f"{name}_kernel"] = normal(int(np.prod(2 * pool - 1)) * width, width)
                 weights[f"{name}_bias"] = np.zeros(width)
             if level + 1 < len(_WIDTHS):
-                weights[f"down{level}_kernel"] = drawn(pool.prod() * width, _WIDTHS[level + 1])
-                weights[f"up{level}_kernel"] = drawn(_WIDTHS[level + 1], pool.prod() * width)
-        as_floats = {name: own.astype(np.float32) for name, own in weights.items()}
+                weights[f"down{level}_kernel"] = normal(pool.prod() * width, _WIDTHS[level + 1])
+                weights[f"up{level}_kernel"] = normal(_WIDTHS[level + 1], pool.prod() * width)
+        as_floats = {name: array.astype(np.float32) for name, array in weights.items()}
         return cls(spacing_mm, np.array(pools), as_floats)
 
     def arrays(self) -> dict[str, np.ndarray]:
@@ -74,7 +74,7 @@ class UNet:
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> UNet:
-        weights = {name: np.array(own) for name, own in arrays.items()}
+        weights = {name: np.array(array) for name, array in arrays.items()}
         return cls(weights.pop("spacing_mm"), weights.pop("pools"), weights)
 
     @property
@@ -94,26 +94,29 @@ class UNet:
         return np.where(ratios < tolerated, spacing_mm, self.spacing_mm)
 
     def run(self, patch: Patch) -> tuple[np.ndarray, Callable[[np.ndarray], Gradients]]:
-        """Probabilities, shaped like the beliefs, and a function from their logits' errors."""
+        """Probabilities, shaped like the priors, and a function from the gradient by their logits."""
         weights, indices = self.weights, patch.indices
         windows = Windows.around(patch.image[..., None], self._sides(0))
         first = windows.times(weights["image"])
-        first += (patch.beliefs.T @ weights["beliefs"][indices]).reshape(first.shape)
+        first += (patch.priors.T @ weights["beliefs"][indices]).reshape(first.shape)
         np.maximum(first, 0, out=first)
         last, through_levels = self._level(0, first)
-        last, prior = last.reshape(-1, last.shape[3]), np.log(patch.beliefs + _LEAST_BELIEF)
+        last, log_priors = last.reshape(-1, last.shape[3]), np.log(patch.priors + _LEAST_PRIOR)
         odds = weights["head"][indices] @ last.T
-        odds += weights["offsets"][indices] + weights["trust"] * prior
+        odds += weights["offsets"][indices] + weights["trust"] * log_priors
         odds = np.exp(np.maximum(odds - odds.max(axis=0), -20))
 
-        def backward(errors: np.ndarray) -> Gradients:
+        def backward(upstream: np.ndarray) -> Gradients:
             found = {name: np.zeros_like(weights[name]) for name in ("beliefs", "head", "offsets")}
-            found["head"][indices], found["offsets"][indices, 0] = errors @ last, errors.sum(axis=1)
-            found["trust"] = np.vdot(errors, prior)[None]
-            errors = (errors.T @ weights["head"][indices]).reshape(first.shape)
-            errors, _ = _where_active(through_levels(errors, found), first)
-            found["image"] = windows.gradient(errors)
-            found["beliefs"][indices] = patch.beliefs @ errors.reshape(last.shape)
+            found["head"][indices], found["offsets"][indices, 0] = (
+                upstream @ last,
+                upstream.sum(axis=1),
+            )
+            found["trust"] = np.vdot(upstream, log_priors)[None]
+            upstream = (upstream.T @ weights["head"][indices]).reshape(first.shape)
+            upstream, _ = _where_active(through_levels(upstream, found), first)
+            found["image"] = windows.gradient(upstream)
+            found["beliefs"][indices] = patch.priors @ upstream.reshape(last.shape)
             return found
 
         return odds / odds.sum(axis=0), backward
@@ -129,10 +132,10 @@ class UNet:
             steps.append(through_deeper)
         values, through_out = self._block(f"out{level}", level, values)
 
-        def backward(errors: np.ndarray, found: Gradients) -> np.ndarray:
+        def backward(upstream: np.ndarray, found: Gradients) -> np.ndarray:
             for step in (through_out, *reversed(steps)):
-                errors = step(errors, found)
-            return errors
+                upstream = step(upstream, found)
+            return upstream
 
         return values, backward
 
@@ -143,12 +146,12 @@ class UNet:
         tiles = Windows.tiling(values, pool)
         deep, through_deeper = self._level(level + 1, tiles.times(self.weights[down]))
 
-        def backward(errors: np.ndarray, found: Gradients) -> np.ndarray:
-            error_tiles = Windows.tiling(errors, pool)
-            found[up] = error_tiles.gradient(deep).T
-            deeper = through_deeper(error_tiles.times(self.weights[up].T.copy()), found)
+        def backward(upstream: np.ndarray, found: Gradients) -> np.ndarray:
+            upstream_tiles = Windows.tiling(upstream, pool)
+            found[up] = upstream_tiles.gradient(deep).T
+            deeper = through_deeper(upstream_tiles.times(self.weights[up].T.copy()), found)
             found[down] = tiles.gradient(deeper)
-            return errors + untiled(deeper, self.weights[down].T, pool)
+            return upstream + untiled(deeper, self.weights[down].T, pool)
 
         return values + untiled(deep, self.weights[up], pool), backward
 
@@ -158,11 +161,11 @@ class UNet:
         windows = Windows.around(values, sides)
         active = windows.times(weights)
 
-        def backward(errors: np.ndarray, found: Gradients) -> np.ndarray:
-            own, found[f"{name}_bias"] = _where_active(errors, active)
-            found[f"{name}_kernel"] = windows.gradient(own)
-            result = Windows.around(own, sides).times(turned(weights, sides))
-            result += errors
+        def backward(upstream: np.ndarray, found: Gradients) -> np.ndarray:
+            passed, found[f"{name}_bias"] = _where_active(upstream, active)
+            found[f"{name}_kernel"] = windows.gradient(passed)
+            result = Windows.around(passed, sides).times(turned(weights, sides))
+            result += upstream
             return result
 
         return _rectify_and_add(active, self.weights[f"{name}_bias"], values), backward
@@ -174,21 +177,21 @@ def _rectify_and_add(active: np.ndarray, biases: np.ndarray, values: np.ndarray)
     result, zero = np.empty_like(values), repeated(np.float32(0))
     for row in range(0, values.size, len(biases)):
         for unit in range(0, len(biases), LANES):
-            own = load(active, row + unit) + load(biases, unit)
-            own = where_less(zero, own, own, zero)
-            store(active, row + unit, own)
-            store(result, row + unit, own + load(values, row + unit))
+            value = load(active, row + unit) + load(biases, unit)
+            value = where_less(zero, value, value, zero)
+            store(active, row + unit, value)
+            store(result, row + unit, value + load(values, row + unit))
     return result
 
 
 @kernel
-def _where_active(errors: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The errors that pass a rectifier, and their sum in each channel."""
-    result, sums = np.empty_like(errors), np.zeros(errors.shape[3], np.float32)
+def _where_active(upstream: np.ndarray, active: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The gradient that passes a rectifier, and its sum in each channel."""
+    result, sums = np.empty_like(upstream), np.zeros(upstream.shape[3], np.float32)
     zero = repeated(np.float32(0))
-    for row in range(0, errors.size, len(sums)):
+    for row in range(0, upstream.size, len(sums)):
         for unit in range(0, len(sums), LANES):
-            own = where_less(zero, load(active, row + unit), load(errors, row + unit), zero)
-            store(result, row + unit, own)
-            store(sums, unit, load(sums, unit) + own)
+            passed = where_less(zero, load(active, row + unit), load(upstream, row + unit), zero)
+            store(result, row + unit, passed)
+            store(sums, unit, load(sums, unit) + passed)
     return result, sums

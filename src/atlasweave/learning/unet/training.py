@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from atlasweave.learning.optimisers import adam, muon, pace_at
+from atlasweave.learning.optimisers import adam, muon, rate_share
 from atlasweave.learning.unet.layers import Gradients, UNet
-from atlasweave.learning.unet.lessons import Exercise, Lesson
+from atlasweave.learning.unet.samples import Sample, TrainingCase
 from atlasweave.runtime.progress import report
 from atlasweave.runtime.threads import thread_map
 
 _BATCH = 2
-_PATCHES_PER_SHEET = 12
+_PATCHES_PER_SCAN = 12
 _FEWEST_PATCH_VOXELS, _MOST_PATCH_VOXELS = 4000, 14_000
 _MUON_RATE, _ADAM_RATE = 0.02, 0.01
 _DECAY = 0.03
@@ -20,24 +20,32 @@ _DICE_SLACK_VOXELS = 100
 
 
 def train_unet(
-    start: UNet, lessons: Sequence[Lesson], steps: int, *, seed: int, pace: float = 1, title: str
+    start: UNet,
+    cases: Sequence[TrainingCase],
+    steps: int,
+    *,
+    seed: int,
+    rate_scale: float = 1,
+    title: str,
 ) -> UNet:
-    """Muon for the convolutions and Adam for the rest, at `pace` times their usual rates."""
+    """Muon for the convolutions and Adam for the rest, at `rate_scale` times their usual rates."""
     unet = UNet.from_arrays(start.arrays())
-    moments = {name: np.zeros((2, own.size), np.float32) for name, own in unet.weights.items()}
-    shape = _patch_shape(unet, lessons)
+    moments = {name: np.zeros((2, array.size), np.float32) for name, array in unet.weights.items()}
+    shape = _patch_shape(unet, cases)
 
-    def study(number: int) -> Gradients:
+    def gradients_of(number: int) -> Gradients:
         random = np.random.default_rng([seed, number])
-        exercise = lessons[int(random.integers(len(lessons)))].exercise(unet, shape, random)
-        probabilities, backward = unet.run(exercise.patch)
-        return backward(errors_of(probabilities, exercise))
+        sample = cases[int(random.integers(len(cases)))].sample(unet, shape, random)
+        probabilities, backward = unet.run(sample.patch)
+        return backward(loss_gradient(probabilities, sample))
 
     for step in range(steps):
-        studies = thread_map(study, range(step * _BATCH, (step + 1) * _BATCH))
-        gradients = {name: np.sum([own[name] for own in studies], axis=0) for name in unet.weights}
-        norm = np.sqrt(sum(np.vdot(own, own) for own in gradients.values()))
-        now = pace * pace_at(step, steps, warm_up=30)
+        batch = thread_map(gradients_of, range(step * _BATCH, (step + 1) * _BATCH))
+        gradients = {
+            name: np.sum([found[name] for found in batch], axis=0) for name in unet.weights
+        }
+        norm = np.sqrt(sum(np.vdot(part, part) for part in gradients.values()))
+        now = rate_scale * rate_share(step, steps, warm_up=30)
         for name, values in unet.weights.items():
             gradient = gradients[name] / np.float32(max(norm, _BATCH))
             if name.endswith("_kernel"):
@@ -49,21 +57,21 @@ def train_unet(
     return unet
 
 
-def errors_of(probabilities: np.ndarray, exercise: Exercise) -> np.ndarray:
+def loss_gradient(probabilities: np.ndarray, sample: Sample) -> np.ndarray:
     """The gradient, by the logits, of the mean cross-entropy less each structure's soft Dice."""
-    inside, unsaid = exercise.inside.astype(np.float32), exercise.unsaid
-    answers, given = exercise.answers * inside, probabilities * inside
-    answers[unsaid] = answers[0] * probabilities[unsaid] / probabilities[unsaid].sum(axis=0)
-    sizes = (given + answers).sum(axis=1, keepdims=True) + _DICE_SLACK_VOXELS
-    dice = 2 * np.einsum("sv,sv->s", given, answers)[:, None] / sizes
-    slopes = (dice - 2 * answers) * (_DICE_WEIGHT * ~unsaid[:, None] / sizes)
+    inside, ignored = sample.inside.astype(np.float32), sample.ignored
+    targets, given = sample.targets * inside, probabilities * inside
+    targets[ignored] = targets[0] * probabilities[ignored] / probabilities[ignored].sum(axis=0)
+    sizes = (given + targets).sum(axis=1, keepdims=True) + _DICE_SLACK_VOXELS
+    dice = 2 * np.einsum("sv,sv->s", given, targets)[:, None] / sizes
+    slopes = (dice - 2 * targets) * (_DICE_WEIGHT * ~ignored[:, None] / sizes)
     slopes -= np.einsum("sv,sv->v", slopes, given)
-    return (given - answers) / len(inside) + given * slopes
+    return (given - targets) / len(inside) + given * slopes
 
 
-def _patch_shape(unet: UNet, lessons: Sequence[Lesson]) -> tuple[int, ...]:
+def _patch_shape(unet: UNet, cases: Sequence[TrainingCase]) -> tuple[int, ...]:
     """About as long in mm along each axis."""
-    voxels = np.median([own.sheet.scan.voxels.size for own in lessons]) / _PATCHES_PER_SHEET
+    voxels = np.median([case.network_input.scan.voxels.size for case in cases]) / _PATCHES_PER_SCAN
     volume = np.clip(voxels, _FEWEST_PATCH_VOXELS, _MOST_PATCH_VOXELS) * unet.spacing_mm.prod()
-    cells = np.maximum(np.rint(np.cbrt(volume) / unet.spacing_mm / unet.stride), 2)
-    return tuple((cells * unet.stride).astype(int).tolist())
+    strides = np.maximum(np.rint(np.cbrt(volume) / unet.spacing_mm / unet.stride), 2)
+    return tuple((strides * unet.stride).astype(int).tolist())

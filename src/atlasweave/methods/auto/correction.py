@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from atlasweave.learning.corrector import correct, examples_from
-from atlasweave.learning.features import Scene
+from atlasweave.learning.features import FeatureImages
 from atlasweave.learning.network import Examples, Network, train_network
 from atlasweave.library.arrays import Arrays
 from atlasweave.library.library import Library
@@ -79,10 +79,10 @@ class Correction:
         def gather(case: LeftOutCase) -> list[Examples]:
             if case.atlas.name not in training.training_atlases:
                 return []
-            scene = self._scene(case.labelling)
-            truth = case.truth().resampled(scene.scan.grid)
+            images = self._images(case.labelling)
+            truth = case.truth().resampled(images.scan.grid)
             count = min(_EXAMPLES_PER_CASE, _MOST_EXAMPLES // len(cases))
-            return examples_from(scene, truth, case.atlas.indices, count=count, seed=seed)
+            return examples_from(images, truth, case.atlas.indices, count=count, seed=seed)
 
         def train(fold: int) -> Network:
             examples = Examples.joined(by_fold[fold])
@@ -97,14 +97,14 @@ class Correction:
             return None
         return tracked_map("Training the corrector", train, range(folds + 1))
 
-    def _scene(self, labelling: Labelling) -> Scene:
+    def _images(self, labelling: Labelling) -> FeatureImages:
         scan = labelling.view.fine if self.is_second else labelling.view.medium
         context = [soft.resampled(scan.grid) for soft in labelling.context]
         current = labelling.probabilities.resampled(scan.grid)
-        return Scene(scan, current, context, self.unit_mm, self.radius)
+        return FeatureImages(scan, current, context, self.unit_mm, self.radius)
 
     def _corrected(self, labelling: Labelling, network: Network) -> Labelling:
-        corrected = correct(self._scene(labelling), network)
+        corrected = correct(self._images(labelling), network)
         return replace(labelling, uncorrected=labelling.probabilities, probabilities=corrected)
 
 

@@ -11,9 +11,9 @@ import numpy as np
 
 from atlasweave.image.soft_labels import Region, SoftLabels, side_by_side
 from atlasweave.learning.corrector import centred
-from atlasweave.learning.unet.drawing import drawn
+from atlasweave.learning.unet.inference import predict
 from atlasweave.learning.unet.layers import UNet
-from atlasweave.learning.unet.lessons import Lesson
+from atlasweave.learning.unet.samples import TrainingCase
 from atlasweave.learning.unet.training import train_unet
 from atlasweave.library.arrays import Arrays
 from atlasweave.library.library import Library
@@ -46,14 +46,16 @@ class Refinement:
         if len(subjects) < 2 or np.mean(errors) < _FEWEST_ERRORS_PER_CASE:
             return None
         steps = int(np.clip(sum(errors) / _ERRORS_PER_STEP, _FEWEST_STEPS, _MOST_STEPS))
-        lessons = thread_map(
-            lambda case: Lesson.of(case.labelling.view.fine, case.labelling.vote, case.truth()),
+        unet_cases = thread_map(
+            lambda case: TrainingCase.of(
+                case.labelling.view.fine, case.labelling.vote, case.truth()
+            ),
             cases,
         )
         spacing_mm = np.median([case.labelling.view.fine.grid.spacing_mm for case in cases], axis=0)
         seed, last_steps = library.settings.seed, int(_SHARE_OF_STEPS_ON_ALL * steps)
         is_held_out = np.isin([case.subject for case in cases], subjects[::_HELD_OUT_EVERY])
-        others = list(compress(lessons, ~is_held_out))
+        others = list(compress(unet_cases, ~is_held_out))
         held_out = list(compress(cases, is_held_out))
         unet = UNet.untrained(spacing_mm, len(library.structures), seed)
         unet = train_unet(unet, others, steps - last_steps, seed=seed, title="Training the U-Net")
@@ -69,7 +71,7 @@ class Refinement:
             replace(case, labelling=_mixed(case.labelling, found, shares)) for case, found in tests
         ]
         title = "Training it on all atlases"
-        unet = train_unet(unet, lessons, last_steps, seed=seed + 1, pace=0.5, title=title)
+        unet = train_unet(unet, unet_cases, last_steps, seed=seed + 1, rate_scale=0.5, title=title)
         return LearnedStage(unet.arrays() | {"shares": shares}, replace(training, refined=refined))
 
 
@@ -93,7 +95,7 @@ def best_shares(
 
 
 def _prediction(labelling: Labelling, unet: UNet) -> SoftLabels:
-    return centred(drawn(labelling.view.fine, labelling.vote, unet))
+    return centred(predict(labelling.view.fine, labelling.vote, unet))
 
 
 def _mixed(labelling: Labelling, prediction: SoftLabels, shares: np.ndarray) -> Labelling:

@@ -9,39 +9,39 @@ from atlasweave.image.grid import Box, Grid, bounding_box, nested, overlap
 from atlasweave.image.resample import rescale_scan
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import ByteImage
+from atlasweave.learning.unet.inputs import NetworkInput
 from atlasweave.learning.unet.layers import UNet
-from atlasweave.learning.unet.sheets import Sheet
 from atlasweave.runtime.threads import thread_map
 
 _TILE_VOXELS = 80_000
 _FAINT = 0.05
-_REACH_VOXELS = 4
-"""How far beyond the faintest belief the network looks."""
+_RADIUS_VOXELS = 4
+"""How far beyond the faintest prior probability the network looks."""
 _NEGLIGIBLE = 0.01
 
 
-def drawn(scan: ByteImage, belief: SoftLabels, unet: UNet) -> SoftLabels:
-    """The U-Net's probabilities, on the scan's grid. They stay near the belief's structures."""
+def predict(scan: ByteImage, prior: SoftLabels, unet: UNet) -> SoftLabels:
+    """The U-Net's probabilities, on the scan's grid. They stay near the prior's structures."""
     grid = scan.grid.with_spacing(unet.spacing_for(scan.grid.spacing_mm))
-    belief = belief.resampled(grid)
-    sheet = Sheet.of(rescale_scan(scan, grid), belief)
-    near = dilate(belief.total() > _FAINT, _REACH_VOXELS * grid.spacing_mm.min() / grid.spacing_mm)
+    prior = prior.resampled(grid)
+    network_input = NetworkInput.of(rescale_scan(scan, grid), prior)
+    near = dilate(prior.total() > _FAINT, _RADIUS_VOXELS * grid.spacing_mm.min() / grid.spacing_mm)
     regions = {
-        index: Region(box, np.zeros(own.grid.shape, np.float32))
-        for index, own in sheet.beliefs.by_index.items()
-        if (box := grid.box_around(own.grid.corners_mm))
+        index: Region(box, np.zeros(prior_map.grid.shape, np.float32))
+        for index, prior_map in network_input.priors.by_index.items()
+        if (box := grid.box_around(prior_map.grid.corners_mm))
     }
 
-    def draw(tile: Box) -> None:
+    def fill(tile: Box) -> None:
         padded = _padded(tile, unet.stride)
-        patch, inside = sheet.patch(grid.crop(padded))
+        patch, inside = network_input.patch(grid.crop(padded))
         probabilities = unet.run(patch)[0].reshape(-1, *inside.shape)[:, *overlap(padded, tile)[0]]
         for index, values in zip(patch.indices[1:].tolist(), probabilities[1:], strict=True):
             there, here = overlap(regions[index].box, tile)
             regions[index].values[there] = values[here] * (values[here] > _NEGLIGIBLE)
 
-    thread_map(draw, _tiles(near, grid))
-    found = {index: own for index, region in regions.items() if (own := region.trimmed())}
+    thread_map(fill, _tiles(near, grid))
+    found = {index: trimmed for index, region in regions.items() if (trimmed := region.trimmed())}
     return SoftLabels(grid, found).resampled(scan.grid)
 
 
