@@ -56,6 +56,7 @@ def quick(monkeypatch):
         first = library.atlases[0]
         return Estimate(SoftLabels.of(first.labels()), (first.name,), {1: 0.5})
 
+    monkeypatch.setattr(auto, "alike_in_pose", lambda library: library)
     monkeypatch.setattr(auto, "prepare", prepare)
     monkeypatch.setattr(auto, "learn", learn)
     monkeypatch.setitem(auto.METHODS, "auto", label)

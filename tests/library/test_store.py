@@ -10,6 +10,7 @@ import pytest
 import atlasweave
 from atlasweave import InputError
 from atlasweave.image.annotation import Annotation, label_values
+from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Scan, Structure
 from atlasweave.library import store
@@ -65,6 +66,7 @@ def test_channels_partial_annotations_overlaps_and_subjects_come_back(quick_libr
     with writing(folder, create=True):
         stored = store_atlas(folder, scan, annotation)
         atlas = Atlas("caf\udce9", stored, label_values(structures), "ann", "model", added=True)
+        atlas = atlas.reordered(AxisOrder((1, 2, 0), flipped=(2,)))
         learned = Learned({"x": np.arange(3)}, {atlas.name: {70000: np.float32(0.5)}})
         written = Library((atlas,), structures, open_library(quick_library).settings, learned)
         publish(folder, written, edition=1)
@@ -75,7 +77,10 @@ def test_channels_partial_annotations_overlaps_and_subjects_come_back(quick_libr
     assert library.learned.atlas_dice == learned.atlas_dice
     atlas = pickle.loads(pickle.dumps(library.atlases[0]))
     assert (atlas.subject, atlas.labelled_by, atlas.added) == ("ann", "model", True)
-    assert atlas.scan().modality == "MR"
+    assert atlas.axis_order == AxisOrder((1, 2, 0), flipped=(2,))
+    assert np.array_equal(atlas.scan().voxels, first.T.transpose(1, 2, 0)[:, :, ::-1])
+    assert atlas.modality == atlas.scan().modality == "MR"
+    atlas = atlas.as_given
     assert np.array_equal(atlas.scan().channels, [first.T, second.T])
     assert np.array_equal(atlas.annotation().labels.voxels, values.T)
     assert np.array_equal(atlas.annotation().annotated, second.T > 0.3)

@@ -132,6 +132,11 @@ class Atlas:
         return self.reordered(AxisOrder())
 
     @property
+    def modality(self) -> Modality | None:
+        """What the scan's source stated, if it did."""
+        return self._description.modality
+
+    @property
     def ids(self) -> tuple[int, ...]:
         """The user's label values that occur in this atlas."""
         return self._description.ids[1:]
@@ -151,7 +156,7 @@ class Atlas:
         """The original intensities, in canonical orientation. Each call reads them from disk."""
         names = map(_channel_name, range(self._description.channels))
         first, *further = map(self._original, names)
-        return Scan(first, self.orientation.grid, self._description.modality, tuple(further))
+        return Scan(first, self.orientation.grid, self.modality, tuple(further))
 
     def annotation(self) -> Annotation:
         """The user's label values, likewise."""

@@ -72,7 +72,7 @@ def geometry_doubts(grid: Grid, atlases: Sequence[Grid]) -> tuple[str, ...]:
 def _value_doubts(loaded: LoadedScan, library: Library) -> tuple[str, ...]:
     scan, window = loaded.scan, library.settings.hounsfield_window
     if window is None:
-        if scan.modality == "CT" and library.atlases[0].scan().modality == "MR":
+        if scan.modality == "CT" and library.atlases[0].modality == "MR":
             raise Refusal(
                 loaded.name, "is CT, but the library is MR", "Use a library of CT atlases"
             )

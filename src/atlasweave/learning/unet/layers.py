@@ -11,7 +11,7 @@ from atlasweave.runtime.lanes import LANES, load, repeated, store, where_less
 
 Gradients = dict[str, np.ndarray]
 _Backward = Callable[[np.ndarray, Gradients], np.ndarray]
-"""Takes the gradient by a layer's result, notes those by its weights, and gives that by its input."""
+"""From the gradient by a layer's result, notes those by its weights. Gives that by its input."""
 
 _WIDTHS = (16, 16, 32, 48)
 _THICK_RATIO = 1.5
@@ -94,7 +94,7 @@ class UNet:
         return np.where(ratios < tolerated, spacing_mm, self.spacing_mm)
 
     def run(self, patch: Patch) -> tuple[np.ndarray, Callable[[np.ndarray], Gradients]]:
-        """Probabilities, shaped like the priors, and a function from the gradient by their logits."""
+        """Probabilities, shaped like the priors, and the backward pass from their logits."""
         weights, indices = self.weights, patch.indices
         windows = Windows.around(patch.image[..., None], self._sides(0))
         first = windows.times(weights["image"])
