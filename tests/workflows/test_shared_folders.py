@@ -13,6 +13,7 @@ from workflows.result_folders import contents, table
 
 import atlasweave
 from atlasweave import InputError, SomeScansFailed
+from atlasweave.results import checksums
 from atlasweave.results.json_files import write_typed
 from atlasweave.results.runs import without_folders
 from atlasweave.workflows import saving
@@ -151,3 +152,12 @@ def test_folders_are_cut_from_messages_of_any_system():
 def test_a_name_that_is_not_utf_8_is_recorded_and_resumed(run, scan, out):
     scan = scan.rename(scan.with_name(os.fsdecode(b"caf\xe9.nii.gz")))
     assert run(scan) + run(scan) == ["labelled", "up to date"] and len(table(out)) == 5
+
+
+def test_the_folders_of_a_result_are_synced_once_it_is_in_place(out, monkeypatch):
+    file, synced = out / "probabilities/a/1.nii", {}
+    monkeypatch.setattr(checksums, "sync_folder", lambda path: synced.update({path: file.exists()}))
+    with checksums.FileGroup.of(out, "a").replacing(overwrite=False) as draft:
+        (draft / "probabilities/a").mkdir(parents=True)
+        (draft / file.relative_to(out)).touch()
+    assert synced == dict.fromkeys(file.parents[:3], True)

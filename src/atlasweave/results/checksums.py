@@ -13,7 +13,7 @@ from pathlib import Path
 
 from atlasweave.results.json_files import read_typed, write_typed
 from atlasweave.results.origin import Origin
-from atlasweave.runtime.atomic import files_under, flush, published, staging
+from atlasweave.runtime.atomic import files_under, flush, published, staging, sync_folder
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
 
@@ -98,6 +98,8 @@ class FileGroup:
             for name in sorted(files, key=lambda name: -name.count("/")):
                 (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
                 (draft / name).replace(self.folder / name)
+            for parent in {parent for name in files for parent in Path(name).parents}:
+                sync_folder(self.folder / parent)
 
 
 def _path(folder: Path, key: str) -> Path:
