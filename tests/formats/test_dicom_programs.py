@@ -1,7 +1,5 @@
 """What we write, as other people's programs see it. Debian has dicom3tools and plastimatch."""
 
-import os
-import shutil
 import subprocess
 
 import nibabel as nib
@@ -24,16 +22,15 @@ from formats.samples import (
     itk_affine,
     oblique,
 )
+from programs import program
 
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.volumes import LabelMap
 
 
-def run(program, *arguments):
-    if not shutil.which(program):
-        (pytest.fail if os.environ.get("CI_TOOLS") == "1" else pytest.skip)(f"needs {program}")
-    command = [program, *map(str, arguments)]
+def run(name, *arguments):
+    command = [program(name), *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=120)
 
 

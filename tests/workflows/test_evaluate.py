@@ -114,6 +114,19 @@ def test_a_folder_of_masks_needs_names_to_meet_ids(tmp_path):
     assert evaluate(predicted, tmp_path / "t/a", names=names).mean_dice == 1
 
 
+def test_decorated_names_match_but_stay_apart_where_a_case_has_both(tmp_path):
+    predicted = save(tmp_path / "p/a.nii", bars((7, 2, 6)))
+    save(tmp_path / "t/a/Kidney_L_mask.nii", bars((1, 2, 6)))
+    names = tmp_path / "names.json"
+    names.write_text('{"labels": {"left kidney": 7}}')
+    assert evaluate(predicted.parent, tmp_path / "t", names=names).mean_dice == 1
+
+    save(tmp_path / "masks/a/LeftKidney.nii", bars((1, 2, 6)))
+    assert evaluate(tmp_path / "masks/a", tmp_path / "t/a").mean_dice == 1
+    save(tmp_path / "t/a/Kidney_L.nii", bars((1, 10, 12)))
+    assert len(evaluate(tmp_path / "t/a", tmp_path / "t/a").summaries) == 2
+
+
 def test_lost_geometry_is_refused_unless_the_grids_are_declared_the_same():
     sides = (bars((1, 2, 6)), np.eye(4)), (bars((1, 2, 6)), AFFINE)
     with pytest.raises(InputError, match="--same-grid"):

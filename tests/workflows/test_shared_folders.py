@@ -14,8 +14,8 @@ from workflows.result_folders import contents, table
 import atlasweave
 from atlasweave import InputError, SomeScansFailed
 from atlasweave.results import checksums
-from atlasweave.results.json_files import write_typed
 from atlasweave.results.runs import without_folders
+from atlasweave.runtime.json_files import write_typed
 from atlasweave.workflows import saving
 
 RESULTS = "*.nii.gz", "records/*", "volumes.csv", "labels.txt"

@@ -9,7 +9,7 @@ import numpy as np
 
 from atlasweave.api.common import as_path, as_source, checked_name, is_path
 from atlasweave.formats.files import Refusal, entries, folded, name_of, portable
-from atlasweave.formats.landmarks import LANDMARK_ENDINGS
+from atlasweave.formats.landmarks import scan_name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
 from atlasweave.results.records import read_record
 from atlasweave.runtime.errors import InputError
@@ -93,7 +93,7 @@ def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[s
             )
         return lambda name: source
 
-    files = {folded(_stem(path)): path for path in entries(source)}
+    files = {folded(scan_name_of(path)): path for path in entries(source)}
 
     def find(name: str) -> Path:
         key = folded(portable(name))
@@ -102,11 +102,6 @@ def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[s
         return files[key]
 
     return find
-
-
-def _stem(path: Path) -> str:
-    ending = next((end for end in LANDMARK_ENDINGS if path.name.lower().endswith(end)), None)
-    return portable(path.name[: -len(ending)]) if ending else name_of(path)
 
 
 def _absolute(source: Source) -> Source:

@@ -7,7 +7,13 @@ from pathlib import Path
 import numpy as np
 from pydicom import Dataset
 
-from atlasweave.formats.dicom.files import KIND, frames_of, image_files, read_header
+from atlasweave.formats.dicom.files import (
+    KIND,
+    frames_of,
+    image_files,
+    read_header,
+    series_references,
+)
 from atlasweave.formats.files import entries, is_dicom, reading
 from atlasweave.formats.stored import LPS_TO_RAS
 from atlasweave.image.grid import transform_points
@@ -23,10 +29,7 @@ def referenced_series(source: Path) -> frozenset[str]:
     references: list[Dataset] = []
     for path, header in _label_headers(source):
         with reading(path, KIND):
-            references += header.get("ReferencedSeriesSequence") or ()
-            for frame in header.get("ReferencedFrameOfReferenceSequence") or ():
-                for study in frame.get("RTReferencedStudySequence") or ():
-                    references += study.get("RTReferencedSeriesSequence") or ()
+            references += series_references(header)
     return frozenset(uid for series in references if (uid := series.get("SeriesInstanceUID")))
 
 

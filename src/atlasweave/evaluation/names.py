@@ -9,9 +9,9 @@ from atlasweave.formats.datasets import declared_structures
 from atlasweave.formats.files import Refusal, ending_of, is_dicom
 from atlasweave.formats.labels import named_structures
 from atlasweave.formats.scans import Source
+from atlasweave.formats.structure_names import undecorated
 from atlasweave.formats.structures import (
     merged_by_name,
-    name_key,
     read_dataset_labels,
     read_itksnap_labels,
 )
@@ -22,18 +22,17 @@ def find_structures(pairs: Sequence[Pair], names: Path | None) -> tuple[Structur
     """The names in the given file, or else beside the labels; then those inside the labels."""
     declared = _read_names(names) if names else _names_nearby(pairs[0])
     sides = [_named(pair.predicted) for pair in pairs], [_named(pair.truth) for pair in pairs]
-    known = {name_key(structure.name) for structure in declared}
+    known = {undecorated(structure.name) for structure in declared}
     for pair, *named in zip(pairs, *sides, strict=True):
         loose = [structure for side in named for structure in side if not structure.id]
-        if loose and not all(named) and not any(name_key(mask.name) in known for mask in loose):
+        if loose and not all(named) and not any(undecorated(mask.name) in known for mask in loose):
             if (folder := path_of(pair.truth)) and folder.is_dir():
                 problem = f"has no label map named {pair.name}, and no mask of a known structure"
                 fix = "Give two files or, for a folder of masks, a dataset.json with --names"
                 raise Refusal(folder, problem, fix)
             problem = "one side has names without ids, and the other ids without names"
             raise Refusal(pair.name, problem, "Link them with --names and a dataset.json")
-    found = [structure for side in sides for named in side for structure in named]
-    return merged_by_name(declared, found)
+    return merged_by_name(declared, *sides[0], *sides[1])
 
 
 def _named(source: Source) -> list[Structure]:

@@ -11,7 +11,6 @@ from pathlib import Path
 
 from atlasweave.formats.files import Refusal, listed, reading
 from atlasweave.formats.structure_names import matching_keys, namesakes_among
-from atlasweave.formats.structure_names import name_key as name_key
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 

@@ -22,10 +22,10 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Modality, Scan
 from atlasweave.library.arrays import UNREADABLE, Arrays, StoredArray, save_arrays, verified
-from atlasweave.library.documents import decoded, encoded
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
+from atlasweave.runtime.json_files import decoded, encoded
 
 __all__ = ["Arrays", "Atlas"]
 

@@ -15,11 +15,11 @@ from msgspec import Struct
 from atlasweave.image.annotation import Annotation
 from atlasweave.image.volumes import Scan, Structure
 from atlasweave.library.atlas import Atlas
-from atlasweave.library.documents import decoded, encoded
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import ATLASES, FINGERPRINTS, AtlasEntry
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.hashes import fingerprint
+from atlasweave.runtime.json_files import decoded, encoded
 
 _UNUSED = ".unused"
 _IDENTITY = "identity.json"

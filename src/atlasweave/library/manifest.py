@@ -10,8 +10,8 @@ from atlasweave.image.annotation import label_values
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas, Labeller
-from atlasweave.library.documents import decoded
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.json_files import decoded
 
 FORMAT_VERSION = 2
 MANIFEST = "library.json"

@@ -17,7 +17,6 @@ from atlasweave import __version__
 from atlasweave.image.annotation import label_values
 from atlasweave.library.arrays import UNREADABLE, load_arrays, save_arrays, verified
 from atlasweave.library.atlas import DERIVED, Atlas
-from atlasweave.library.documents import decoded, encoded
 from atlasweave.library.inventory import mark_as_unused, mark_as_used, unused_folders
 from atlasweave.library.library import Learned, Library
 from atlasweave.library.manifest import (
@@ -36,6 +35,7 @@ from atlasweave.library.manifest import (
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.atomic import published, unfinished_in
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.json_files import decoded, encoded
 from atlasweave.runtime.locks import LOCK_FILE, discard, exclusive, in_use
 
 _LEARNED = "learned"

@@ -11,11 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from atlasweave.results.json_files import read_typed, write_typed
 from atlasweave.results.origin import Origin
 from atlasweave.runtime.atomic import files_under, flush, published, staging, sync_folder
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
+from atlasweave.runtime.json_files import read_typed, write_typed
 
 CHECKSUMS = ".receipts"
 

@@ -10,7 +10,7 @@ from atlasweave.formats.scans import ReadOptions
 from atlasweave.formats.tables import write_csv
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import Scan, Structure
-from atlasweave.results.json_files import read_typed, write_typed
+from atlasweave.runtime.json_files import read_typed, write_typed
 
 RECORDS = "records"
 

@@ -11,10 +11,10 @@ from typing import Any
 from msgspec import Struct
 
 from atlasweave.library.library import Library
-from atlasweave.results.json_files import read_typed, write_typed
 from atlasweave.results.origin import LibraryIdentity, location_of
 from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.atomic import published
+from atlasweave.runtime.json_files import read_typed, write_typed
 
 RUNS = "runs"
 

@@ -10,13 +10,13 @@ from pathlib import Path
 lazy from numba.misc.appdirs import user_cache_dir
 
 from atlasweave.library.atlas import DERIVED
-from atlasweave.library.documents import encoded
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import ATLASES, MANIFEST, Manifest, read_manifest
 from atlasweave.library.store import open_library, reading, writing
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
+from atlasweave.runtime.json_files import encoded
 from atlasweave.runtime.locks import discard
 from atlasweave.runtime.progress import report
 from atlasweave.workflows.build import assemble, is_current, save

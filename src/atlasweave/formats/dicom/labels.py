@@ -11,7 +11,14 @@ from pydicom import Dataset
 lazy from scipy.ndimage import affine_transform
 
 from atlasweave.formats.dicom.contours import fill
-from atlasweave.formats.dicom.files import KIND, Frame, frame_value, frames_of, read_header
+from atlasweave.formats.dicom.files import (
+    KIND,
+    Frame,
+    frame_value,
+    frames_of,
+    read_header,
+    series_references,
+)
 from atlasweave.formats.dicom.names import Naming, distinct_names, roi_naming, segment_naming
 from atlasweave.formats.dicom.pixels import PixelFile
 from atlasweave.formats.dicom.planes import (
@@ -27,7 +34,8 @@ from atlasweave.formats.files import Refusal, reading
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.segments import Segment
 from atlasweave.formats.stored import LPS_TO_RAS, check_grid
-from atlasweave.formats.structures import Colour, as_colour, name_key
+from atlasweave.formats.structure_names import name_key
+from atlasweave.formats.structures import Colour, as_colour
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.volumes import LabelMap, Structure
 
@@ -83,10 +91,7 @@ def _check_frame_of_reference(path: Path, header: Dataset, on: LoadedScan) -> No
 
 
 def _slices(header: Dataset, on: LoadedScan | None, grid: Grid, axis: int) -> Slices:
-    references = list(header.get("ReferencedSeriesSequence") or ())
-    for space in header.get("ReferencedFrameOfReferenceSequence") or ():
-        for study in space.get("RTReferencedStudySequence") or ():
-            references += study.get("RTReferencedSeriesSequence") or ()
+    references = series_references(header)
     sources, drawn_on = np.arange(grid.shape[axis]), False
     if on and isinstance(on.header, Series) and axis == 2:
         sources = on.header.corners[:, 2]

@@ -8,6 +8,7 @@ import numpy as np
 
 from atlasweave.alignment.affine import Pairs, fit_affine
 from atlasweave.alignment.intensity_affine import nearest_by_ssd
+from atlasweave.formats.files import entries, folded, portable
 from atlasweave.fusion.votes import abstaining
 from atlasweave.image.grid import Box, Grid, affine_of, bounding_box, transform_points
 from atlasweave.image.intensity import sample_of, to_bytes
@@ -24,9 +25,8 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.progress import tracked_map
 from atlasweave.runtime.threads import thread_map
-lazy from atlasweave.formats.landmarks import read_landmarks
+lazy from atlasweave.formats.landmarks import LANDMARK_ENDINGS, read_landmarks, scan_name_of
 
-_LANDMARK_ENDINGS = (".mrk.json", ".fcsv", ".csv")
 _MOST_VOXELS = 2**26
 _MARGIN = 0.15
 """Around the labels, as a share of the labelled region's size."""
@@ -109,12 +109,12 @@ def align(library: Library, target: Target, options: PatchOptions) -> AlignedAtl
 
 def landmarks_of(atlas: Atlas, folder: Path) -> dict[str, np.ndarray]:
     """An atlas's landmarks in its canonical orientation, from the file of its name."""
-    paths = [folder / f"{atlas.name}{ending}" for ending in _LANDMARK_ENDINGS]
-    found = [path for path in paths if path.is_file()]
+    files = [path for path in entries(folder) if path.name.lower().endswith(LANDMARK_ENDINGS)]
+    found = [path for path in files if folded(scan_name_of(path)) == folded(portable(atlas.name))]
     if len(found) != 1:
         raise InputError(
-            f"{folder} has {len(found)} landmark files for atlas {atlas.name}. "
-            f"It needs exactly one of: {', '.join(path.name for path in paths)}."
+            f"{folder} has {len(found)} landmark files for atlas {atlas.name}. It needs exactly "
+            f"one of: {', '.join(atlas.name + ending for ending in LANDMARK_ENDINGS)}."
         )
     points = read_landmarks(found[0])
     return {name: transform_points(atlas.orientation.from_world, at) for name, at in points.items()}
