@@ -231,7 +231,6 @@ def test_odd_names_stay_text(run, scan_folder, out):
 def test_dicom_goes_back_as_dicom_and_no_patient_reaches_the_records(
     run, scan_folder, out, tmp_path
 ):
-    pytest.importorskip("highdicom")
     image = nibabel.load(scan_folder / "phantom04.nii.gz")
     voxels = np.asarray(image.dataobj).astype(np.int16)
     save_series(tmp_path / "ct", voxels, image.affine, PatientName="Roe^Jan", PatientID="ZQ8812")
