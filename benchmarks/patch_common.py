@@ -7,7 +7,7 @@ from atlasweave.formats.scans import read_scan
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.atlas import to_indices
-from atlasweave.workflows.build import assemble, checked_dataset, store_cases
+from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
 COARSE_ABDOMEN = {"voxel_mm": 3.4, "atlases": 10}
 
@@ -15,7 +15,7 @@ COARSE_ABDOMEN = {"voxel_mm": 3.4, "atlases": 10}
 @cache
 def library_of(dataset, cache_folder):
     """A data set's atlases, without what only `auto` needs."""
-    cases, _ = checked_dataset(dataset)
+    cases = opened_dataset(dataset)
     atlases, structures = store_cases(cases, cache_folder / "patches" / dataset.name)
     return assemble(atlases, structures, prepared=False, learned=False)
 

@@ -1,3 +1,4 @@
+import sys
 import zlib
 
 import numpy as np
@@ -74,6 +75,15 @@ def test_a_missing_temporary_folder_is_not_blamed_on_the_file(tmp_path, monkeypa
         read_scan(tmp_path / "ct")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs any bytes in file names")
+def test_a_temporary_folder_whose_name_is_not_utf8_is_refused(tmp_path, monkeypatch):
+    compress(save_series(tmp_path / "ct", LARGER), "JPEG-LS", None)
+    (folder := tmp_path / "caf\udce9").mkdir()
+    monkeypatch.setattr("tempfile.tempdir", str(folder))
+    with pytest.raises(InputError, match=r"not UTF-8.*TMPDIR"):
+        read_scan(tmp_path / "ct")
+
+
 def test_old_files_without_a_preamble(tmp_path):
     def strip(file):
         file.preamble, file.file_meta = None, pydicom.dataset.FileMetaDataset()
@@ -117,7 +127,9 @@ def test_padding_is_outside_the_scan_unless_it_is_air(
     edit(save_series(tmp_path, VOXELS, Modality=modality, RescaleIntercept=intercept), pad)
     voxels = VOXELS + 1024.0 + intercept
     voxels[:, 0] = expected
-    assert_same(read_scan(tmp_path).scan, voxels)
+    loaded = read_scan(tmp_path)
+    assert_same(loaded.scan, voxels)
+    assert not loaded.notes
 
 
 def run_length_encoded(data):

@@ -84,6 +84,12 @@ def test_a_stored_library_labels_a_scan_without_its_old_networks(tmp_path, name,
     assert atlases.items() <= contents(library / "atlases").items()
 
 
+def test_a_log_says_that_the_library_is_updated_however_quickly(quick, old, capsys):
+    for expected in True, False:
+        atlasweave.info(old, progress=True)
+        assert ("Updating the library" in capsys.readouterr().err) == expected
+
+
 def test_names_colours_and_the_seed_survive_and_it_learns_once(quick, old):
     manifest = json.loads((old / "library.json").read_text())
     manifest["structures"][1] |= {"name": "Niere, links", "colour": [1, 2, 3]}

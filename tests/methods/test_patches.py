@@ -19,14 +19,14 @@ from atlasweave.methods.patches.pyramid import Pyramid
 from atlasweave.methods.registry import choose_method
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import use_threads
-from atlasweave.workflows.build import assemble, checked_dataset, store_cases
+from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
 
 @pytest.fixture(scope="module")
 def case(tmp_path_factory):
     folder = tmp_path_factory.mktemp("patches")
     write_dataset(folder / "data", phantom_cohort(5, size=32))
-    (held_out, *atlases), structures = store_cases(checked_dataset(folder / "data")[0], folder)
+    (held_out, *atlases), structures = store_cases(opened_dataset(folder / "data"), folder)
     library = assemble(atlases, structures, prepared=False, learned=False)
     target = Target(held_out.scan(), held_out.orientation)
     return SimpleNamespace(library=library, target=target, truth=held_out.labels())
@@ -81,7 +81,7 @@ def test_the_abdominal_preset_works_at_4_2_and_1_mm(tmp_path, spacing_mm, expect
     ((scan, labels),) = phantom_cohort(1, size=32)
     grid = Grid.regular(scan.grid.shape, spacing_mm)
     write_dataset(tmp_path / "data", [(replace(scan, grid=grid), replace(labels, grid=grid))])
-    stored = store_cases(checked_dataset(tmp_path / "data")[0], tmp_path)
+    stored = store_cases(opened_dataset(tmp_path / "data"), tmp_path)
     library = assemble(*stored, prepared=False, learned=False)
     library = replace(library, settings=replace(library.settings, fine_mm=2.0))
     points = [(0, 0, 0), (9, 0, 0), (0, 9, 0)]

@@ -224,3 +224,29 @@ def test_dicom_saved_unchanged_is_still_the_models(run, scan, out, tmp_path):
         dataset.SeriesDescription = "seen"
         dataset.save_as(path)
     assert run(tmp_path / "ct") == ["up to date"]
+
+
+@pytest.mark.parametrize("kind", ["dicom-seg", "rtstruct"])
+def test_a_tilted_series_labels_saved_unchanged_are_still_the_models(
+    flagged, run, scan, out, tmp_path, kind
+):
+    image = nibabel.load(scan)
+    voxels = np.asarray(image.dataobj).astype(np.int16)
+    tilt = nibabel.affines.from_matvec(np.array([[1, 0, 0], [0, 1, 0.3], [0, 0, 1]]))
+    depths = np.cumsum(np.resize([0.6, 1.4], voxels.shape[2]))
+    save_series(tmp_path / "ct", voxels, image.affine @ tilt, depths=depths)
+    run(tmp_path / "ct", formats=kind)
+    rows, path = table(out), out / kind / "ct.dcm"
+    file = pydicom.dcmread(path)
+    file.SeriesDescription = "Saved again"
+    file.save_as(path)
+    assert run(tmp_path / "ct", formats=kind) == ["up to date"] and table(out) == rows
+    assert provenance_of(path) == provenance_of(out / "ct.nii.gz")
+
+    if kind == "rtstruct":
+        del file.ROIContourSequence[0].ContourSequence[0]
+    else:
+        half = len(file.PixelData) // 2
+        file.PixelData = bytes(half) + file.PixelData[half:]
+    file.save_as(path)
+    assert run(tmp_path / "ct", formats=kind) == ["corrected"]

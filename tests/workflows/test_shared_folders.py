@@ -161,3 +161,16 @@ def test_the_folders_of_a_result_are_synced_once_it_is_in_place(out, monkeypatch
         (draft / "probabilities/a").mkdir(parents=True)
         (draft / file.relative_to(out)).touch()
     assert synced == dict.fromkeys(file.parents[:3], True)
+
+
+def test_names_in_a_mapping_are_escaped_and_still_found(quick_library, phantom_dataset, scan, out):
+    results = atlasweave.segment(quick_library, {"10:30": scan}, out)
+    assert results["10:30"].path == results["10%3A30"].path == out / "10%3A30.nii.gz"
+    with pytest.raises(InputError, match="2 scans are named"):
+        atlasweave.segment(quick_library, {"a?": scan, "a%3F": scan})
+
+    labels = phantom_dataset / "labelsTs" / scan.name
+    assert "a%3F" in atlasweave.add(quick_library, scan, labels, name="a?").atlases
+    assert "a%3F" not in atlasweave.remove(quick_library, "a?").atlases
+    with pytest.raises(InputError, match="same once escaped"):
+        atlasweave.build({"a?": (scan, labels), "a%3F": (scan, labels)}, out / "library")

@@ -6,6 +6,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from atlasweave.formats.files import portable
 from atlasweave.runtime.bars import progress_display
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler, running
@@ -47,7 +48,7 @@ def checked_seed(seed: int) -> int:
 
 
 def checked_name(name: str) -> str:
-    """Refuse a name that cannot be a file's."""
+    """A name that is valid for a file on every system. One that looks like a path is refused."""
     if not name.strip() or name.startswith(".") or any(char in name for char in "/\\\0"):
         raise InputError(f"{name!r} cannot name a scan. Use no slash and no leading dot.")
-    return name
+    return portable(name)

@@ -78,6 +78,8 @@ def build(
     with working(threads, scheduler, progress):
         if isinstance(dataset, Mapping):
             pairs = {checked_name(n): tuple(map(as_source, pair)) for n, pair in dataset.items()}
+            if len(pairs) < len(dataset):
+                raise InputError("Two atlases' names are the same once escaped. Name them apart.")
             cases, warnings = checked_pairs(pairs, options, named)
             notes += warnings
         elif is_path(dataset):

@@ -29,7 +29,8 @@ def requests_for(
     named = list(scans.items()) if isinstance(scans, Mapping) else _named(scans, output, options)
     if not named:
         raise InputError("There are no scans to label.")
-    name, count = Counter(folded(checked_name(name)) for name, _ in named).most_common(1)[0]
+    named = [(checked_name(name), source) for name, source in named]
+    name, count = Counter(folded(name) for name, _ in named).most_common(1)[0]
     if count > 1:
         raise InputError(f"{count} scans are named '{name}'. Give each its own name.")
     rough_for = _source_by_scan(rough, "rough segmentation", len(named))
@@ -96,7 +97,7 @@ def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[s
     files = {folded(scan_name_of(path)): path for path in entries(source)}
 
     def find(name: str) -> Path:
-        key = folded(portable(name))
+        key = folded(name)
         if key not in files:
             raise Refusal(source, f"has no {kind} named after the scan {name}", "Add one")
         return files[key]

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 lazy import nibabel
 
+from atlasweave.formats.files import portable
 from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.job import Result
@@ -83,7 +84,7 @@ class Segmentations:
 
     def __getitem__(self, key: int | str) -> Segmentation:
         if isinstance(key, str):
-            return {result.name: result for result in self.results}[key]
+            return {portable(result.name): result for result in self.results}[portable(key)]
         return self.results[key]
 
 

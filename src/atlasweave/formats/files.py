@@ -87,6 +87,11 @@ def portable(name: str) -> str:
     return _DEVICE.sub(r"\1_", escaped)
 
 
+def is_utf8(name: str) -> bool:
+    """Whether ITK can take a path. It aborts the process on any other."""
+    return os.fsencode(name) == name.encode(errors="replace")
+
+
 def printable(text: str) -> str:
     """With `\\xe9` for each byte of a name that is not UTF-8, since those cannot be written."""
     return re.sub(r"[\ud800-\udfff]", lambda found: f"\\x{ord(found[0]) % 256:02x}", text)

@@ -1,6 +1,5 @@
 """NRRD, MetaImage, MINC 2 and TIFF, through SimpleITK."""
 
-import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -20,6 +19,7 @@ from atlasweave.formats.files import (
     TIFF_ENDINGS,
     Refusal,
     ending_of,
+    is_utf8,
     printable,
     reading,
 )
@@ -59,22 +59,18 @@ def open_itk_file(path: Path) -> Stored:
 @contextmanager
 def itk_path(path: Path) -> Iterator[str]:
     """A name by which ITK can read a file: it aborts the process on one that is not UTF-8."""
-    if _is_utf8(str(path)):
+    if is_utf8(str(path)):
         yield str(path)
         return
     with TemporaryDirectory() as folder:
         link = Path(folder, f"{Path(folder).name}{ending_of(path)}")
-        if not _is_utf8(str(link)):
+        if not is_utf8(str(link)):
             raise Refusal(path, "its name is not UTF-8, nor is TMPDIR's", "Rename one of them")
         link.symlink_to(path.absolute())
         if ending_of(path).endswith(_DETACHED_ENDINGS):
             for sibling in path.absolute().parent.iterdir():
                 Path(folder, sibling.name).symlink_to(sibling)
         yield str(link)
-
-
-def _is_utf8(name: str) -> bool:
-    return os.fsencode(name) == name.encode(errors="replace")
 
 
 def _check_meta_length(path: Path) -> None:

@@ -131,7 +131,7 @@ def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
             notes += (f"its values lie far from 0, so the lowest, {offset:.10g}, is subtracted",)
     if not low < high:
         raise Refusal(name, "has the same value everywhere", "Check the export that made it")
-    if missing and not getattr(stored.header, "resampled", False):
+    if missing and not stored.marks_outside:
         notes += (f"{missing:,} NaN or infinite voxels are treated as outside the scan",)
     scan = Scan(voxels, stored.grid, stored.modality)
     return LoadedScan(scan, notes, name, stored.header, stored.channels)

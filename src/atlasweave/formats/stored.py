@@ -37,6 +37,8 @@ class Stored:
     """What the file states, if anything."""
     is_colour: bool = False
     """The first three channels are red, green and blue."""
+    marks_outside: bool = False
+    """NaN is the reader's mark for padding, and not a value of the file's."""
     value_step: float = 0
     """The slope by which stored integers were scaled, if they were."""
     all_slabs: Callable[[], Iterator[np.ndarray]] | None = None

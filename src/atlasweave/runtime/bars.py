@@ -8,7 +8,7 @@ from contextlib import contextmanager
 lazy from rich import progress
 lazy from rich.console import Console
 
-from atlasweave.runtime.progress import Listener
+from atlasweave.runtime.progress import UPDATING_LIBRARY, Listener
 
 _SECONDS_BETWEEN_LINES = 15
 
@@ -48,7 +48,7 @@ def _line_writer() -> Listener:
 
     def show(title: str, done: int, total: int) -> None:
         nonlocal last
-        if time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
+        if title == UPDATING_LIBRARY or time.monotonic() - last >= _SECONDS_BETWEEN_LINES:
             last = time.monotonic()
             print(f"{title}: {done}/{total}", file=sys.stderr, flush=True)
 

@@ -10,6 +10,9 @@ from atlasweave.runtime.threads import thread_map
 Listener = Callable[[str, int, int], None]
 """Receives a task's title, the steps done, and the steps in all."""
 
+UPDATING_LIBRARY = "Updating the library to this release"
+"""The title of a task that nobody asked for, and that every display therefore shows."""
+
 _listener: ContextVar[Listener | None] = ContextVar("listener", default=None)
 
 

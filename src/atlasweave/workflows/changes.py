@@ -1,12 +1,12 @@
 """Adding and removing atlases, and renaming structures."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
 from atlasweave.formats.datasets import load_pair
-from atlasweave.formats.files import listed
+from atlasweave.formats.files import listed, portable
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
 from atlasweave.formats.structure_names import name_key
 from atlasweave.formats.structures import ignore_id, one_line
@@ -36,6 +36,7 @@ def add_atlas(
     with writing(folder):
         manifest = read_manifest(folder)
         others = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
+        name = _stored_name(name, others)
         namesake = others.pop(name, None)
         case = load_pair(image, labels, options, known=manifest.structures)
         subject = subject or (namesake.subject if namesake else None)
@@ -60,7 +61,7 @@ def remove_atlas(folder: Path, name: str) -> Library:
     with writing(folder):
         manifest = read_manifest(folder)
         atlases = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
-        if name not in atlases:
+        if (name := _stored_name(name, atlases)) not in atlases:
             raise InputError(
                 f"{folder}: it has no atlas named '{name}'. It has {listed(list(atlases))}."
             )
@@ -90,6 +91,13 @@ def rename_structure(folder: Path, old: str | int, name: str) -> Library:
         update(folder)
         structures = tuple(renamed if other is target else other for other in structures)
         return save(folder, replace(open_library(folder), structures=structures))
+
+
+def _stored_name(name: str, stored: Collection[str]) -> str:
+    """An atlas answers to its name whether or not that is escaped. Release 0.2.0 escaped none."""
+    if name in stored:
+        return name
+    return next((other for other in stored if portable(other) == portable(name)), name)
 
 
 def _structure_called(folder: Path, structures: Sequence[Structure], name: str | int) -> Structure:

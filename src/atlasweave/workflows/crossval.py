@@ -18,7 +18,7 @@ from atlasweave.report.outputs import COMPARISON, write_comparison
 from atlasweave.results.folder import output_folder, publishing
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import on_cluster, spread
-from atlasweave.workflows.build import checked_dataset, store_cases
+from atlasweave.workflows.build import opened_dataset, store_cases
 from atlasweave.workflows.cohort import scans_at_once
 from atlasweave.workflows.crossval_case import CaseScores, CrossvalCase, Fold
 
@@ -65,8 +65,9 @@ def crossval(
         folds = _FOLDS_WHEN_LEARNING if learns else LEAVE_ONE_OUT
     if folds < 2 and folds != LEAVE_ONE_OUT:
         raise InputError(f"Use 2 folds or more, or 0 for leave-one-out, not {folds}.")
-    checked, notes = checked_dataset(dataset, options)
-    subjects = {case.name: case.subject for case in checked.cases}
+    opened = opened_dataset(dataset, options)
+    notes: list[str] = []
+    subjects = {case.name: case.subject for case in opened.cases}
     if unknown := sorted(set(only) - set(subjects)):
         raise InputError(f"{dataset}: it has no {listed(unknown)}. It has {listed([*subjects])}.")
 
@@ -76,7 +77,7 @@ def crossval(
         else nullcontext()
     )
     with results as draft, _workplace(output) as work:
-        atlases, structures = store_cases(checked, work, options)
+        atlases, structures = store_cases(opened, work, options, warn=notes.extend)
         people = same_person(atlases, subjects)
         held_out = split(people, folds, seed=seed)
         fold_of: dict[str, Fold] = {}
@@ -99,14 +100,14 @@ def crossval(
             scans = [outcomes[case.file].scan for case in method_cases]
             evaluations[title] = Evaluation(structures, tuple(map(_where_labelled, scans)))
             if unscored := sum(not score.true_ml for scan in scans for score in scan.scores):
-                notes += (
-                    f"Not scored: {title} drew {unscored} of the structures that scans lack.",
+                notes.append(
+                    f"Not scored: {title} drew {unscored} of the structures that scans lack."
                 )
-        comparison = Comparison(evaluations, held_out, people, notes)
+        comparison = Comparison(evaluations, held_out, people, tuple(notes))
         if draft:
             first = [outcomes[case.file] for case in next(iter(cases.values()))]
             jpegs = {outcome.scan.name: outcome.jpeg for outcome in first}
-            files = [path for case in checked.cases for path in (case.image, case.labels)]
+            files = [path for case in opened.cases for path in (case.image, case.labels)]
             inputs = [dataset, *(file.parent for file in files)]
             write_comparison(draft, comparison, jpegs, settings=methods, seed=seed, inputs=inputs)
     return comparison

@@ -18,10 +18,9 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.json_files import encoded
 from atlasweave.runtime.locks import discard
-from atlasweave.runtime.progress import report
+from atlasweave.runtime.progress import UPDATING_LIBRARY, report
 from atlasweave.workflows.build import assemble, is_current, save
 
-_TITLE = "Updating the library to this release"
 _READ_ONLY = errno.EACCES, errno.EPERM, errno.EROFS
 
 
@@ -58,9 +57,9 @@ def _learned_again(folder: Path, manifest: Manifest) -> Library:
     atlases = manifest.stored_atlases(folder)
     for atlas in atlases:
         atlas.verify()
-    report(_TITLE, 0, 1)
+    report(UPDATING_LIBRARY, 0, 1)
     library = assemble(atlases, manifest.structures, seed=manifest.seed(folder))
-    report(_TITLE, 1, 1)
+    report(UPDATING_LIBRARY, 1, 1)
     return library
 
 

@@ -15,7 +15,7 @@ from pydicom.pixels import pixel_array
 lazy import SimpleITK as sitk
 
 from atlasweave.formats.dicom.files import KIND, Frame, frame_value, read_header
-from atlasweave.formats.files import Refusal, reading
+from atlasweave.formats.files import Refusal, is_utf8, reading
 
 _DEFLATED_FRAMES = "1.2.840.10008.1.2.8.1"
 _GDCM_SYNTAXES = (
@@ -107,6 +107,9 @@ def _gdcm_decoded(stream: bytes, header: Dataset) -> np.ndarray:
     bare.PixelData = encapsulate([stream])
     try:
         with TemporaryDirectory() as folder:
+            if not is_utf8(folder):
+                problem = "is compressed, and the temporary folder's name is not UTF-8"
+                raise Refusal(header.filename, problem, "Set TMPDIR to another folder")
             bare.save_as(path := Path(folder, "frame.dcm"), enforce_file_format=True)
             image = sitk.ReadImage(path, imageIO="GDCMImageIO")
     except OSError:

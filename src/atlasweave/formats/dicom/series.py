@@ -65,7 +65,16 @@ def open_series(path: Path, choice: str | None, channel: int | None) -> Stored:
         slices = frame_values(stacks[channel])
         return (plane[:, :, None] for plane in (_resampled(slices, series) if notes else slices))
 
-    return Stored(str(path), grid, len(stacks), slabs, series, notes=notes, modality=modality)
+    return Stored(
+        str(path),
+        grid,
+        len(stacks),
+        slabs,
+        series,
+        notes=notes,
+        modality=modality,
+        marks_outside=True,
+    )
 
 
 def regular_grid(frames: list[Frame], step_mm: float = 0) -> tuple[Grid, tuple[str, ...]]:
