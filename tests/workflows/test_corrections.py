@@ -241,7 +241,16 @@ def test_a_tilted_series_labels_saved_unchanged_are_still_the_models(
     file.SeriesDescription = "Saved again"
     file.save_as(path)
     assert run(tmp_path / "ct", formats=kind) == ["up to date"] and table(out) == rows
-    assert provenance_of(path) == provenance_of(out / "ct.nii.gz")
+    assert provenance_of(path) == "model"
+
+    paint(out / "ct.nii.gz", (16, 16, 0), 8)
+    run(tmp_path / "ct")
+    corrected = contents(out, "ct.nii.gz")
+    file = pydicom.dcmread(path)
+    file.SeriesDescription = "Saved once more"
+    file.save_as(path)
+    run(tmp_path / "ct")
+    assert contents(out, "ct.nii.gz") == corrected
 
     if kind == "rtstruct":
         del file.ROIContourSequence[0].ContourSequence[0]
@@ -249,4 +258,5 @@ def test_a_tilted_series_labels_saved_unchanged_are_still_the_models(
         half = len(file.PixelData) // 2
         file.PixelData = bytes(half) + file.PixelData[half:]
     file.save_as(path)
-    assert run(tmp_path / "ct", formats=kind) == ["corrected"]
+    run(tmp_path / "ct")
+    assert contents(out, "ct.nii.gz") != corrected

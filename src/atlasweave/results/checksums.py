@@ -6,7 +6,7 @@ is killed.
 """
 
 import hashlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -27,6 +27,7 @@ class _Checksums:
     files: dict[str, str] = field(default_factory=dict)
     replaced: dict[str, str] = field(default_factory=dict)
     facts: Origin = _UNKNOWN
+    contents: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -40,11 +41,13 @@ class FileGroup:
     replaced: dict[str, str]
     """The hashes of our earlier versions, which a killed run may have left in place."""
     origin: Origin
+    contents: dict[str, str]
+    """A hash of what a file read back as, where its format cannot hold the labels exactly."""
 
     @classmethod
     def of(cls, folder: Path, key: str) -> FileGroup:
         stored = read_typed(_path(folder, key), _Checksums) or _Checksums()
-        return cls(folder, key, stored.files, stored.replaced, stored.facts)
+        return cls(folder, key, stored.files, stored.replaced, stored.facts, stored.contents)
 
     def intact(self) -> list[str]:
         """The files that are there as they were written."""
@@ -67,11 +70,17 @@ class FileGroup:
 
     @contextmanager
     def replacing(
-        self, origin: Origin = _UNKNOWN, *, overwrite: bool, keep: Collection[str] = ()
+        self,
+        origin: Origin = _UNKNOWN,
+        *,
+        overwrite: bool,
+        keep: Collection[str] = (),
+        read_back: Callable[[Path], str | None] = lambda path: None,
     ) -> Iterator[Path]:
         """Yield a stand-in for the output folder. What is written there replaces the group.
 
         Of the group's other files, only those in `keep` and those that were changed remain.
+        `read_back` gives a new file's entry in `contents`, if it needs one.
         """
         with staging(self.folder) as draft:
             yield draft
@@ -83,6 +92,8 @@ class FileGroup:
                 self.refuse_foreign(files)
             flush(draft)
             kept = {name: self.files[name] for name in keep if name not in files}
+            contents = {name: self.contents[name] for name in kept if name in self.contents}
+            contents |= {name: content for name in files if (content := read_back(draft / name))}
             others = {*self.files, *self.replaced} - {*files, *kept}
             stale = [name for name in others if _is_inside(name) and not self.is_foreign(name)]
             # A correction that is overwritten must still count as one if it is restored.
@@ -91,7 +102,7 @@ class FileGroup:
             found = {name: file_hash(self.folder / name) for name in (*ours, *stale)}
             replaced = {name: checksum for name, checksum in found.items() if checksum}
             with published(_path(self.folder, self.key)) as path:
-                write_typed(path, _Checksums(kept | files, replaced, origin))
+                write_typed(path, _Checksums(kept | files, replaced, origin, contents))
             for name in stale:
                 (self.folder / name).unlink(missing_ok=True)
             # Deepest first: a label map at the top appears only when all else is there.

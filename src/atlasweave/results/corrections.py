@@ -8,6 +8,7 @@ from pathlib import Path
 from atlasweave.formats.files import Refusal, ending_of, name_of
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import LoadedScan
+from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.origin import labels_fingerprint
@@ -35,18 +36,25 @@ def edited_files(group: FileGroup) -> list[str]:
 
 
 def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
-    """The group, with the model's label maps counted as ours if they were only saved again."""
-    if record is None or group.origin.correction or (grid := group.origin.grid) is None:
+    """The group, with its label maps counted as ours if they were only saved again."""
+    if record is None or (grid := group.origin.grid) is None:
         return group
     known = [Structure(structure.id, structure.name) for structure in record.structures]
+    models = None if group.origin.correction else group.origin.labels
     resaved = {}
     for file in edited_files(group):
-        with suppress(InputError):  # `find_correction` reports it
+        if written := group.contents.get(file, models):
             checksum = file_hash(group.folder / file)  # first, as an editor may save meanwhile
-            labels = read_on_grid(group.folder / file, grid, known)
-            if checksum and labels_fingerprint(labels.voxels) == group.origin.labels:
+            if checksum and content_of(group.folder / file, grid, known) == written:
                 resaved[file] = checksum
     return replace(group, files=group.files | resaved)
+
+
+def content_of(path: Path, grid: Grid, known: Sequence[Structure]) -> str | None:
+    """A hash of a file's labels. None if it cannot be read, which `find_correction` reports."""
+    with suppress(InputError):
+        return labels_fingerprint(read_on_grid(path, grid, known).voxels)
+    return None
 
 
 def find_correction(

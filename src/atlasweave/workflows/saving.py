@@ -16,6 +16,7 @@ from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import (
     EditedLabels,
+    content_of,
     edited_files,
     find_correction,
     set_aside,
@@ -78,7 +79,10 @@ class ScanOutput:
         scan, structures = self.inputs.loaded, list(job.library.labelled.values())
         origin = replace(self.origin, labels=labels_fingerprint(labels.voxels))
         keep = [] if job.overwrite else self._up_to_date()
-        with self.group.replacing(origin, overwrite=job.overwrite, keep=keep) as draft:
+        read_back = partial(self._read_back, structures)
+        with self.group.replacing(
+            origin, overwrite=job.overwrite, keep=keep, read_back=read_back
+        ) as draft:
             errors = self._write_labels(draft, (NIFTI, *job.formats), labels, structures)
             for structure in structures if job.probabilities else ():
                 path = draft / probability_name(self.name, structure.id)
@@ -112,7 +116,8 @@ class ScanOutput:
             file for file in group.files if not (file in outdated or file.startswith(f"{RECORDS}/"))
         ]
         notes = [f"{correction.file} was corrected, and is kept (--overwrite replaces it)"]
-        with group.replacing(origin, overwrite=False, keep=keep) as draft:
+        read_back = partial(self._read_back, structures)
+        with group.replacing(origin, overwrite=False, keep=keep, read_back=read_back) as draft:
             errors = self._write_labels(draft, kinds, labels, structures)
             picture = overlay_jpeg(self.inputs.loaded.scan, labels, structures)
             notes += [set_aside(self.folder, file) for file in correction.superseded]
@@ -177,6 +182,13 @@ class ScanOutput:
                 message = failure_message(self.inputs.request, error, f"written as {kind}")
                 errors.append(f"{message} Its labels are in {self.files[NIFTI]}.")
         return errors
+
+    def _read_back(self, structures: Sequence[Structure], path: Path) -> str | None:
+        """SEG and RTSTRUCT lie on a tilted or uneven series' own slices, and so lose detail."""
+        scan = self.inputs.loaded
+        if path.suffix == ".dcm" and scan.header.resampled:
+            return content_of(path, scan.scan.grid, structures)
+        return None
 
     def _outcome(self, record: ScanRecord, status: Status, errors: Sequence[str] = ()) -> Outcome:
         grid = self.inputs.loaded.scan.grid
