@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from formats.samples import AFFINE, anatomy, assert_same, save, save_segments, save_series
 
-from atlasweave.formats.checks import check_dataset
-from atlasweave.formats.datasets import load_case, load_pair, open_dataset
+from atlasweave.formats.datasets.cases import load_case, load_pair, open_dataset
+from atlasweave.formats.datasets.checks import check_dataset
 from atlasweave.formats.scans import ReadOptions
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError

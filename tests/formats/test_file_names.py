@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from formats.samples import anatomy, assert_same, save, save_series
 
-from atlasweave.formats.datasets import open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.files import portable
 from atlasweave.formats.scans import find_scans, read_scan
 from atlasweave.runtime.errors import InputError

@@ -11,7 +11,7 @@ import SimpleITK as sitk
 from formats.samples import AFFINE, FLIP, anatomy, assert_same, itk_affine, itk_image, oblique
 from PIL import Image
 
-from atlasweave.formats.datasets import load_case, open_dataset
+from atlasweave.formats.datasets.cases import load_case, open_dataset
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.formats.writing import ENDINGS, write_labels

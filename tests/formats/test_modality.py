@@ -7,7 +7,7 @@ from formats.samples import SHARED, anatomy, needs_shared, save
 from scipy import ndimage
 
 from atlasweave.evaluation.phantom import phantom_cohort
-from atlasweave.formats.datasets import load_case, open_dataset
+from atlasweave.formats.datasets.cases import load_case, open_dataset
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.modality import is_hounsfield
 

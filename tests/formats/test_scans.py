@@ -25,7 +25,7 @@ from formats.samples import (
 )
 
 from atlasweave.formats import stored
-from atlasweave.formats.checks import fingerprint
+from atlasweave.formats.datasets.checks import fingerprint
 from atlasweave.formats.scans import ReadOptions, find_scans, read_scan
 from atlasweave.runtime.errors import InputError
 

@@ -6,7 +6,7 @@ from scipy import ndimage
 
 import atlasweave
 from atlasweave.evaluation.phantom import phantom_cohort, write_dataset
-from atlasweave.formats.datasets import load_case, open_dataset
+from atlasweave.formats.datasets.cases import load_case, open_dataset
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.atlas import Atlas

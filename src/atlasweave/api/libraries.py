@@ -13,8 +13,8 @@ from atlasweave.api.common import (
     is_path,
     working,
 )
-from atlasweave.formats.checks import Problem, check_dataset
-from atlasweave.formats.datasets import Dataset, LoadedCase
+from atlasweave.formats.datasets.cases import Dataset, LoadedCase
+from atlasweave.formats.datasets.checks import Problem, check_dataset
 from atlasweave.formats.files import name_of
 from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.image.volumes import Structure

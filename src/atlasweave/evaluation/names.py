@@ -5,7 +5,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from atlasweave.evaluation.pairing import Pair, path_of
-from atlasweave.formats.datasets import declared_structures
+from atlasweave.formats.datasets.cases import declared_structures
 from atlasweave.formats.files import Refusal, ending_of, is_dicom
 from atlasweave.formats.labels import named_structures
 from atlasweave.formats.scans import Source

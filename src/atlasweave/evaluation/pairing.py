@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from atlasweave.evaluation.dicom_labels import referenced_series, series_uid
+from atlasweave.formats.datasets.layouts import by_case
 from atlasweave.formats.files import (
     VOLUME_ENDINGS,
     Refusal,
@@ -19,7 +20,6 @@ from atlasweave.formats.files import (
     name_of,
     volume_files,
 )
-from atlasweave.formats.layouts import by_case
 from atlasweave.formats.scans import ReadOptions, Source, find_scans, split_channel
 
 

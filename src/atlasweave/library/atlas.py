@@ -14,7 +14,7 @@ from zipfile import BadZipFile, ZipFile
 import numpy as np
 from msgspec import Meta, Struct
 
-from atlasweave.formats.checks import fingerprint
+from atlasweave.formats.datasets.checks import fingerprint
 from atlasweave.formats.labels import label_ids
 from atlasweave.image.annotation import Annotation
 from atlasweave.image.axis_order import AxisOrder

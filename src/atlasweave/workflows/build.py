@@ -6,13 +6,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from atlasweave.formats.checks import Findings, Problem, check_dataset, examine, problems_in
-from atlasweave.formats.datasets import (
+from atlasweave.formats.datasets.cases import (
     Case,
     Dataset,
     LoadedCase,
     load_pair,
     open_dataset,
+)
+from atlasweave.formats.datasets.checks import (
+    Findings,
+    Problem,
+    check_dataset,
+    examine,
+    problems_in,
 )
 from atlasweave.formats.files import listed
 from atlasweave.formats.labels import MAX_IDS

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from atlasweave.formats.datasets import load_pair
+from atlasweave.formats.datasets.cases import load_pair
 from atlasweave.formats.files import listed, portable
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
 from atlasweave.formats.structure_names import name_key

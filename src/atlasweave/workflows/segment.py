@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from atlasweave.formats.checks import fingerprint as scan_fingerprint
+from atlasweave.formats.datasets.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.descriptions import description_in, stated_modality
+from atlasweave.formats.datasets.descriptions import description_in, stated_modality
+from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.files import Refusal, ending_of, entries
 from atlasweave.formats.labels import LoadedLabels, label_ids, named_structures, read_labels
-from atlasweave.formats.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.scans import (
     DEFAULTS,
     LoadedScan,

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 
-from atlasweave.formats.datasets import (
+from atlasweave.formats.datasets.cases import (
     Case,
     Dataset,
     LoadedCase,

@@ -1,0 +1,1 @@
+"""Data sets: finding their cases, reading them, and checking them."""
