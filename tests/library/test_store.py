@@ -19,6 +19,7 @@ from atlasweave.library.atlas import Atlas
 from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Learned, Library
 from atlasweave.library.store import open_library, publish, reading, writing
+from atlasweave.library.succession import are_equal
 from atlasweave.runtime.hashes import fingerprint
 
 
@@ -50,6 +51,12 @@ def test_an_atlas_gives_back_its_voxels_and_the_librarys_indices(atlas):
     assert voxels.shape == (6, 5, 4)
     assert np.array_equal(atlas.labels().voxels, np.array([0, 3, 1])[(voxels * 3).astype(int)])
     assert atlas.ids == (17, 614454277) and atlas.indices == (3, 1)
+
+
+def test_atlases_are_compared_as_given_and_without_their_librarys_structures(atlas, tmp_path):
+    atlas.copy_to(tmp_path / "copy")
+    copy = Atlas("copy", tmp_path / "copy", (), axis_order=AxisOrder(flipped=(0,)))
+    assert are_equal(atlas, copy)
 
 
 def test_channels_partial_annotations_overlaps_and_subjects_come_back(quick_library, tmp_path):

@@ -16,6 +16,7 @@ from workflows.result_folders import contents, edit, paint, table
 
 import atlasweave
 from atlasweave import SomeScansFailed
+from atlasweave.formats.files import stem_of
 from atlasweave.methods import auto
 from atlasweave.results.provenance import provenance_of
 
@@ -148,7 +149,7 @@ def write_folder_of_0_2(out, library, results, scans):
         (out / name).write_text(json.dumps(value))
 
     for result, scan in zip(results, scans, strict=True):
-        name, image = result.name, nibabel.load(scan)
+        name, image = stem_of(scan), nibabel.load(scan)
         files = f"{name}.nii.gz", f"records/{name}.json"
         record = {"name": name, "labels_file": files[0], "method": "auto", "seconds": 1.0}
         record |= {"atlases_used": ["phantom01", "phantom00"], "doubts": [DOUBT], "notes": []}
@@ -166,7 +167,7 @@ def write_folder_of_0_2(out, library, results, scans):
     run |= {"cluster_threads": 0, "method": "auto", "options": {}, "formats": []}
     run |= {
         "probabilities": False,
-        "scans": [{"name": r.name, "status": "labelled"} for r in results],
+        "scans": [{"name": stem_of(scan), "status": "labelled"} for scan in scans],
     }
     atlases = [f"phantom0{n}" for n in range(4)]
     run["library"] = {"path": str(library), "fingerprint": "0", "atlases": atlases, "settings": {}}

@@ -122,9 +122,9 @@ def test_decorated_names_match_but_stay_apart_where_a_case_has_both(tmp_path):
     assert evaluate(predicted.parent, tmp_path / "t", names=names).mean_dice == 1
 
     save(tmp_path / "masks/a/LeftKidney.nii", bars((1, 2, 6)))
-    assert evaluate(tmp_path / "masks/a", tmp_path / "t/a").mean_dice == 1
+    assert evaluate(tmp_path / "masks", tmp_path / "t").mean_dice == 1
     save(tmp_path / "t/a/Kidney_L.nii", bars((1, 10, 12)))
-    assert len(evaluate(tmp_path / "t/a", tmp_path / "t/a").summaries) == 2
+    assert len(evaluate(tmp_path / "t", tmp_path / "t").summaries) == 2
 
 
 def test_lost_geometry_is_refused_unless_the_grids_are_declared_the_same():

@@ -7,6 +7,7 @@ import signal
 import sys
 from functools import partial
 from itertools import count
+from pathlib import Path
 
 import nibabel
 import numpy as np
@@ -14,6 +15,7 @@ import pytest
 
 import atlasweave
 from atlasweave import InputError, cli
+from atlasweave.library.atlas import DERIVED
 from atlasweave.library.store import open_library
 
 pytestmark = [
@@ -41,7 +43,8 @@ def run_forked(arguments, folder, accident=None, moment=0):
     log, counter = folder.parent / "log", folder.parent / "counter"
     if child := os.fork():
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-        return status, counter.stat().st_size, log.read_text()
+        # A cache that cannot be written fails nothing, so those at the end do not count.
+        return status, len(counter.read_bytes().rstrip(b"c")), log.read_text()
     status, steps = 99, count()
     try:
         sys.stdout = sys.stderr = log.open("w", buffering=1)
@@ -51,7 +54,7 @@ def run_forked(arguments, folder, accident=None, moment=0):
             is_write = event == "open" and details[2] & (os.O_WRONLY | os.O_RDWR)
             is_change = is_write or event in ("os.rename", "os.mkdir")
             if is_change and str(details[0]).startswith(str(folder)):
-                tally.write(b".")
+                tally.write(b"c" if DERIVED in Path(details[0]).parts else b".")
                 step = next(steps)
                 if accident and (step == moment or (accident is fill_disk and step > moment)):
                     accident()

@@ -97,10 +97,13 @@ class Predecessor:
 
 def are_equal(first: Atlas, second: Atlas) -> bool:
     """Whether voxels, geometry and labels are, even if one was stored by an earlier release."""
-    return first.folder == second.folder or (
-        first.as_given.orientation.grid.matches(second.as_given.orientation.grid)
+    if first.folder == second.folder:
+        return True
+    first, second = first.as_given, second.as_given
+    return (
+        first.orientation.grid.matches(second.orientation.grid)
         and np.array_equal(first.annotation().labels.voxels, second.annotation().labels.voxels)
-        and first.scan_fingerprint() == second.scan_fingerprint()
+        and np.array_equal(first.scan().channels, second.scan().channels, equal_nan=True)
     )
 
 
@@ -112,7 +115,7 @@ def _supersedes(new: Atlas, old: Atlas) -> bool:
         return not old.added
     if old.added:
         return are_equal(new, old)
-    pair = [replace(atlas, subject=None, structure_ids=atlas.ids) for atlas in (new, old)]
+    pair = [replace(atlas.as_given, subject=None, structure_ids=atlas.ids) for atlas in (new, old)]
     return len(grouped_by_subject(pair)) == 1
 
 
