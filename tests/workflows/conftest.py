@@ -1,6 +1,7 @@
 import pytest
 
 import atlasweave
+from atlasweave.formats.nifti import open_nibabel
 
 
 @pytest.fixture
@@ -23,3 +24,16 @@ def run(quick_library, scan_folder, out):
 @pytest.fixture
 def scan(scan_folder):
     return scan_folder / "phantom04.nii.gz"
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    """A log of the NIfTI files that are opened."""
+    paths = []
+
+    def logged(path):
+        paths.append(path)
+        return open_nibabel(path)
+
+    monkeypatch.setattr("atlasweave.formats.scans.open_nibabel", logged)
+    return paths

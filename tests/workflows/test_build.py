@@ -6,7 +6,6 @@ import pytest
 
 import atlasweave
 from atlasweave import InputError
-from atlasweave.formats import scans
 from atlasweave.library.store import open_library
 from atlasweave.library.summary import outliers
 
@@ -68,14 +67,7 @@ def test_a_case_that_cannot_be_read_leaves_nothing_behind(quick_library, phantom
     assert sorted(quick_library.rglob("*")) == before
 
 
-def test_build_reads_each_file_once(quick, phantom_dataset, tmp_path, monkeypatch):
-    opened = []
-
-    def open_nibabel(path, real=scans.open_nibabel):
-        opened.append(path)
-        return real(path)
-
-    monkeypatch.setattr(scans, "open_nibabel", open_nibabel)
+def test_build_reads_each_file_once(quick, phantom_dataset, tmp_path, opened):
     atlasweave.build(phantom_dataset, tmp_path / "library")
     assert sorted(opened) == sorted(phantom_dataset.glob("*Tr/*"))
 

@@ -88,6 +88,11 @@ def test_leave_one_out_scores_under_the_users_ids(dataset, spy):
         assert scan.scores[-1].dice == pytest.approx(dice)
 
 
+def test_each_file_is_read_once(dataset, spy, opened):
+    crossval(dataset, [Variant("window")], only=NAMES[:1])
+    assert sorted(opened) == sorted(dataset.glob("*Tr/*"))
+
+
 def test_auto_learns_once_in_each_of_five_folds_from_the_others_alone(dataset, spy):
     comparison = crossval(dataset, [Variant("auto"), Variant("auto", options={"level": 70})])
     assert list(comparison.methods) == ["auto", "auto (level=70)"]
