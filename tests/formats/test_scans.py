@@ -251,7 +251,8 @@ def test_huge_headers_are_refused_under_a_memory_and_time_cap(tmp_path):
 
 def test_nifti_needs_neither_itk_nor_numba(tmp_path):
     script = (
-        "import sys; from atlasweave.formats import checks, scans, writing\n"
+        "import sys; import atlasweave.formats.datasets.checks\n"
+        "from atlasweave.formats import scans, writing\n"
         "s = scans.read_scan(sys.argv[1]); writing.write_scan(sys.argv[1], s.scan.voxels, s)\n"
         "sys.exit('SimpleITK' in sys.modules or 'numba' in sys.modules)"
     )
