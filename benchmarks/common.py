@@ -21,9 +21,7 @@ def parser_for(description, *, parts):
 
 
 def arguments(description, *, parts):
-    parser = parser_for(description, parts=parts)
-    parser.add_argument("--ants-python", default=sys.executable, help="a Python that has ANTsPy")
-    return parser.parse_args()
+    return parser_for(description, parts=parts).parse_args()
 
 
 def cached(path, compute):

@@ -1,8 +1,5 @@
 """What the forest and match benchmarks share."""
 
-import json
-import os
-import subprocess
 
 import numpy as np
 
@@ -12,14 +9,6 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.resample import warp_scan
 
 PEER_VOXEL_MM = 3.0
-
-_ANTS = """
-import json, sys, time, ants
-moving, fixed = map(ants.image_read, sys.argv[1:3])
-start = time.process_time()
-found = ants.registration(fixed, moving, sys.argv[3], outprefix=sys.argv[4])
-print(json.dumps([time.process_time() - start, found["fwdtransforms"]]))
-"""
 
 
 def dice_by_id(predicted, truth, count=13):
@@ -42,14 +31,3 @@ def write_for_peer(path, scan, air):
     small = warp_scan(scan, Grid(shape, scan.grid.affine * [*steps, 1]))
     write_scan(path, small.voxels - air, LoadedScan(small))
     return small
-
-
-def ants_run(python, source, target, kind, folder):
-    """ANTsPy's default registration of a kind, on one thread: CPU seconds and transform files."""
-    environment = os.environ | {
-        "ITK_GLOBAL_DEFAULT_NUMBER_OF_THREADS": "1",
-        "ANTS_RANDOM_SEED": "1",
-    }
-    command = [python, "-c", _ANTS, source, target, kind, folder / "ants-"]
-    done = subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE, text=True)
-    return json.loads(done.stdout.splitlines()[-1])

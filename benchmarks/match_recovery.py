@@ -1,31 +1,40 @@
-"""How well `match` recovers a known motion, and carries organs between patients.
+"""How well `match` recovers known motions, and carries labels between people, against ANTs.
 
-    python benchmarks/match_recovery.py [DATA] [--cache FOLDER] [--ants-python PYTHON]
-
-The cache keeps the peers' results. Times are CPU seconds on one thread.
+The cache keeps the peers' results. Times are CPU seconds on one thread, reading included.
 """
 
 import time
 from dataclasses import replace
 
+import ants
 import numpy as np
 import SimpleITK as sitk
 from common import arguments, cached, print_table, timed
-from forest_common import ants_run, dice_by_id, write_for_peer
+from forest_common import dice_by_id, write_for_peer
+from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
 from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import read_scan
+from atlasweave.formats.scans import LoadedScan, read_scan
 from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.formats.writing import write_scan
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
+from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan
-from atlasweave.matching.match import MatchOptions
+from atlasweave.matching.pairing import MatchOptions
 from atlasweave.runtime.threads import use_threads
 from atlasweave.workflows.match import match
 
 PATIENT_TARGETS = "btcv0001", "btcv0003", "btcv0008", "btcv0025"
 PATIENT_SOURCES = "btcv0006", "btcv0023", "btcv0030", "btcv0039"
+BRAIN_PAIRS = tuple(
+    zip(
+        (1000, 1001, 1002, 1006, 1007, 1008, 1009, 1010, 1011, 1012),
+        (1003, 1018, 1101, 1113, 1122) * 2,
+        strict=True,
+    )
+)
 VARIANTS = {
     "One way, one scale": {},
     "Mutual": {"mutual": True},
@@ -41,7 +50,7 @@ def moved_half(scan, seed):
     from the new scan to the old, and points of the body in the new one.
     """
     rng = np.random.default_rng(seed)
-    axis, direction = (own / np.linalg.norm(own) for own in rng.normal(size=(2, 3)))
+    axis, direction = (row / np.linalg.norm(row) for row in rng.normal(size=(2, 3)))
     turn = Rotation.from_rotvec(axis * 20, degrees=True).as_matrix()
     slices = scan.grid.shape[2]
     start = (0, slices // 4, slices // 2)[seed % 3]
@@ -83,16 +92,17 @@ def ras_matrix(transform):
     return LPS_TO_RAS @ affine_of((axes - origin).T, origin) @ LPS_TO_RAS
 
 
-def peers_on(scan, target, folder, ants_python):
+def peers_on(scan, target, folder):
     """Each peer's affine and time."""
     folder.mkdir(parents=True, exist_ok=True)
     paths = folder / "source.nii", folder / "target.nii"
-    for path, own in zip(paths, (scan, target), strict=True):
-        write_for_peer(path, own, scan.voxels.min())
+    for path, side in zip(paths, (scan, target), strict=True):
+        write_for_peer(path, side, scan.voxels.min())
 
     def ants_affine():
-        seconds, (transform,) = ants_run(ants_python, *paths, "Affine", folder)
-        return {"affine": ras_matrix(sitk.ReadTransform(transform)).tolist(), "seconds": seconds}
+        found = ants.register(*paths, folder, kind="Affine")
+        affine = ras_matrix(sitk.ReadTransform(found.transforms[0]))
+        return {"affine": affine.tolist(), "seconds": found.cpu_s}
 
     return [
         cached(folder / "simpleitk.json", lambda: simpleitk_affine(*paths)),
@@ -100,33 +110,124 @@ def peers_on(scan, target, folder, ants_python):
     ]
 
 
-def known_motion(data, cache, ants_python):
+def known_motion(data, cache):
     rows = []
     for seed, path in enumerate(sorted((data / "imagesTs").glob("*.nii.gz"))):
         scan, name = read_scan(path).scan, path.name.split(".")[0]
         target, truth, points = moved_half(scan, seed)
-        seconds, found = timed(match, *((own.voxels, own.grid.affine) for own in (scan, target)))
-        peers = peers_on(scan, target, cache / "motion" / name, ants_python)
+        seconds, found = timed(match, *((s.voxels, s.grid.affine) for s in (scan, target)))
+        peers = peers_on(scan, target, cache / "motion" / name)
         places = [transform_points(found.affine, points), found.to_source(points)]
         places += [transform_points(np.array(peer["affine"]), points) for peer in peers]
         errors = np.linalg.norm(places - transform_points(truth, points), axis=2).mean(axis=1)
-        times = " / ".join(f"{own:.0f}" for own in (seconds, *(peer["seconds"] for peer in peers)))
+        times = " / ".join(f"{s:.0f}" for s in (seconds, *(peer["seconds"] for peer in peers)))
         rows.append([name, *(f"{error:.1f}" for error in errors), times])
     header = ["Scan", "`match`, affine", "`match`, field", "SimpleITK", "ANTs", "CPU s"]
     print_table("Mean error over the body, in mm", header, rows)
 
 
+def deformed(scan, seed):
+    """A scan after a smooth deformation of up to 30 mm, with 20 HU of noise.
+
+    Also returns points of the body in the new scan, and where they lie in the old.
+    """
+    rng, grid = np.random.default_rng(seed), scan.grid.with_spacing(8.0)
+    shifts = gaussian_filter(rng.normal(size=(*grid.shape, 3)), (5, 5, 5, 0), mode="wrap")
+    shifts *= 30 / np.linalg.norm(shifts, axis=3).max()
+    warp = Warp(np.eye(4), shifts.astype(np.float32), grid)
+    voxels = warp_scan(scan, scan.grid, warp).voxels
+    points = scan.grid.to_mm(rng.choice(np.argwhere(voxels > voxels.min() + 30), 5000))
+    indices = scan.grid.to_index(warp.apply(points))
+    points = points[((indices > 0) & (indices < np.array(scan.grid.shape) - 1)).all(axis=1)]
+    voxels += rng.normal(0, 20, voxels.shape).astype(np.float32)
+    return Scan(voxels, scan.grid), points, warp.apply(points)
+
+
+def deformation_case(path, seed, folder):
+    """The files of a scan and its deformed copy, some true pairs of points, and ANTs' figures."""
+    scan = Target.of(read_scan(path).scan).scan
+    target, points, truth = deformed(scan, seed)
+    paths = [folder / name for name in ("source.nii", "target.nii")]
+
+    def by_ants():
+        folder.mkdir(parents=True, exist_ok=True)
+        for file, side in zip(paths, (scan, target), strict=True):
+            write_scan(file, side.voxels, LoadedScan(side))
+            # Centres of mass need air at zero.
+            write_scan(
+                file.with_stem(f"{file.stem}0"), side.voxels - scan.voxels.min(), LoadedScan(side)
+            )
+        found = ants.register(*(file.with_stem(f"{file.stem}0") for file in paths), folder)
+        field = sitk.DisplacementFieldTransform(
+            sitk.ReadImage(found.field(), sitk.sitkVectorFloat64)
+        )
+        moved = [field.TransformPoint(p) for p in transform_points(LPS_TO_RAS, points).tolist()]
+        error = np.linalg.norm(transform_points(LPS_TO_RAS, moved) - truth, axis=1).mean()
+        return {"error_mm": error, "seconds": found.cpu_s}
+
+    return paths, points, truth, cached(folder / "ants.json", by_ants)
+
+
+def known_deformation(data, cache):
+    rows = []
+    for seed, name in enumerate(PATIENT_TARGETS[:3]):
+        path, folder = data / "imagesTs" / f"{name}.nii.gz", cache / "deformation" / name
+        paths, points, truth, peer = deformation_case(path, seed, folder)
+        seconds, found = timed(match, *paths)
+        errors = [
+            np.linalg.norm(at - truth, axis=1).mean() for at in (points, found.to_source(points))
+        ]
+        figures = [f"{error:.2f}" for error in (*errors, peer["error_mm"])]
+        rows.append([name, *figures, *cost_cells(found, seconds, peer)])
+    header = ["Scan", "Before", "`match`", "ANTs SyN", "Times faster", "Least Jacobian"]
+    print_table("Mean error after a known deformation, in mm", header, rows)
+
+
+def cost_cells(found, seconds, peer):
+    return f"{peer['seconds'] / seconds:.0f}", f"{found.jacobian().voxels.min():.2f}"
+
+
+def brain_case(data, source, target, folder):
+    """The files of a pair and of the source's labels, the true labels, and ANTs' figures."""
+    paths = data / "imagesTr" / f"{source}.nii.gz", data / "imagesTs" / f"{target}.nii.gz"
+    labels = data / "labelsTr" / f"{source}.nii.gz"
+    truth = read_labels(data / "labelsTs" / f"{target}.nii.gz").labels.voxels
+
+    def by_ants():
+        found = ants.register(*paths, folder)
+        carried = read_labels(found.labels(labels)).labels.voxels
+        return {"dice": brain_dice(carried, truth), "seconds": found.cpu_s}
+
+    return paths, labels, truth, cached(folder / "ants.json", by_ants)
+
+
+def brain_dice(found, truth):
+    return float(np.nanmean(dice_by_id(found, truth, int(max(found.max(), truth.max())))))
+
+
+def between_brains(data, cache):
+    rows = []
+    for source, target in BRAIN_PAIRS:
+        folder = cache / "brains" / f"{source}-{target}"
+        paths, labels, truth, peer = brain_case(data, source, target, folder)
+        seconds, found = timed(match, *paths, labels=labels)
+        figures = [f"{dice:.3f}" for dice in (brain_dice(found.labels.voxels, truth), peer["dice"])]
+        rows.append([source, target, *figures, *cost_cells(found, seconds, peer)])
+    header = ["Atlas", "Scan", "`match`", "ANTs SyN", "Times faster", "Least Jacobian"]
+    print_table("Mean Dice of 134 brain structures", header, rows)
+
+
 def patients(data, targets, sources, *, bounded=True, **options):
     """Yields each match, the source's labels and the target's."""
     for target, source in zip(targets, sources, strict=True):
-        own = data / "labelsTr" / f"{source}.nii.gz"
+        labels = data / "labelsTr" / f"{source}.nii.gz"
         found = match(
             data / "imagesTr" / f"{source}.nii.gz",
             data / "imagesTs" / f"{target}.nii.gz",
-            labels=own if bounded else None,
+            labels=labels if bounded else None,
             options=MatchOptions(**options),
         )
-        found = replace(found, source_labels=read_labels(own, on=found.source))
+        found = replace(found, source_labels=read_labels(labels, on=found.source))
         yield found, read_labels(data / "labelsTs" / f"{target}.nii.gz", on=found.target).labels
 
 
@@ -138,7 +239,7 @@ def between_patients(data):
     rows = []
     every = np.repeat(PATIENT_TARGETS, 4), np.tile(PATIENT_SOURCES, 4)
     for name, bounded in ("Bounded by the source's labels", True), ("Whole scans", False):
-        dice = np.array([dice_of(*own) for own in patients(data, *every, bounded=bounded)])
+        dice = np.array([dice_of(*pair) for pair in patients(data, *every, bounded=bounded)])
         liver, spleen, pancreas = np.nanmean(dice[:, [5, 0, 10]], axis=0)
         figures = liver, spleen, np.nanmean(dice[:, 1:3]), pancreas, np.nanmean(dice, axis=1).mean()
         rows.append([name, len(dice), *(f"{figure:.3f}" for figure in figures)])
@@ -155,7 +256,7 @@ def future_work(data):
             data, PATIENT_TARGETS, PATIENT_SOURCES, deformable=False, **options
         ):
             table = np.array(list(found.rows()))
-            own, other = (
+            here, there = (
                 labels.voxels[
                     tuple(
                         np.rint(labels.grid.to_index(points))
@@ -169,9 +270,9 @@ def future_work(data):
                     (found.source_labels.labels, table[:, 5:8]),
                 )
             )
-            either = (own > 0) | (other > 0)
+            either = (here > 0) | (there > 0)
             figures.append(
-                [either.sum(), (own == other)[either].mean(), np.nanmean(dice_of(found, truth))]
+                [either.sum(), (here == there)[either].mean(), np.nanmean(dice_of(found, truth))]
             )
         count, right, dice = np.mean(figures, axis=0)
         rows.append([name, f"{count:.0f}", f"{right:.2f}", f"{dice:.3f}"])
@@ -180,12 +281,16 @@ def future_work(data):
 
 
 if __name__ == "__main__":
-    given = arguments(__doc__, parts=("motion", "patients", "variants"))
+    given = arguments(__doc__, parts=("motion", "deformation", "brains", "patients", "variants"))
     sitk.ProcessObject.SetGlobalDefaultNumberOfThreads(1)
     abdomen = given.data / "abdomen"
     with use_threads(1):
         if "motion" in given.parts:
-            known_motion(abdomen, given.cache, given.ants_python)
+            known_motion(abdomen, given.cache)
+        if "deformation" in given.parts:
+            known_deformation(abdomen, given.cache)
+        if "brains" in given.parts:
+            between_brains(given.data / "wholebrain", given.cache)
         if "patients" in given.parts:
             between_patients(abdomen)
         if "variants" in given.parts:

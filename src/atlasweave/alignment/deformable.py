@@ -1,6 +1,6 @@
 """Discrete deformable alignment.
 
-Each level cuts the target into cells, tries every shift of each cell within a reach, and lets
+Each level cuts the target into cells, tries every shift of each cell within a radius, and lets
 the cells agree on a smooth field.
 """
 
@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasweave.alignment.continuous import ContinuousLevel
 from atlasweave.alignment.descriptors import CHANNELS, self_similarity
 from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.image.filters import gaussian
@@ -36,6 +37,9 @@ class Level:
     smoothing: float = 0.4
     """The sigma by which the chosen shifts are smoothed, in cells."""
 
+    def stage(self, target: ByteImage, spacing_mm: float, intensity: bool) -> _Stage:
+        return _Stage(target, spacing_mm * self.voxel, self, intensity)
+
 
 LEVELS = (
     Level(2.4, cell=4, radius=4, smoothing=0.5),
@@ -49,9 +53,9 @@ class Aligner:
     """A byte image, ready to have any number of others aligned to it."""
 
     def __init__(
-        self, target: ByteImage, spacing_mm: float, levels: Sequence[Level] = LEVELS
+        self, target: ByteImage, spacing_mm: float, levels: Sequence[Level | ContinuousLevel] = LEVELS, *, intensity: bool = True
     ) -> None:
-        self._stages = thread_map(lambda own: _Stage(target, spacing_mm * own.voxel, own), levels)
+        self._stages = thread_map(lambda level: level.stage(target, spacing_mm, intensity), levels)
 
     def align(self, source: ByteImage, start: Warp, *, focus: LabelMap | None = None) -> Warp:
         """Refine a warp from the target to the source.
@@ -61,19 +65,18 @@ class Aligner:
         if focus is None:
             whole = source.grid.with_spacing(source.grid.extent_mm)
             focus = LabelMap(np.full(whole.shape, 255, np.uint16), whole)
-        pyramid = [source]
-        for stage in reversed(self._stages):
-            finer = pyramid[-1]
-            pyramid.append(rescale_scan(finer, finer.grid.coarsened(stage.spacing_mm)))
+        pyramid, finer = {}, source
+        for spacing_mm in sorted({stage.spacing_mm for stage in self._stages}):
+            pyramid[spacing_mm] = finer = rescale_scan(finer, finer.grid.coarsened(spacing_mm))
         warp = start
         for stage in self._stages:
-            warp = stage.refine(pyramid.pop(), warp, focus)
+            warp = stage.refine(pyramid[stage.spacing_mm], warp, focus)
         return warp
 
 
 class _Stage:
-    def __init__(self, target: ByteImage, spacing_mm: float, level: Level) -> None:
-        self.spacing_mm = spacing_mm
+    def __init__(self, target: ByteImage, spacing_mm: float, level: Level, intensity: bool) -> None:
+        self.spacing_mm, self._intensity = spacing_mm, intensity
         grid = target.grid.coarsened(spacing_mm)
         voxel_mm = grid.spacing_mm
         cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
@@ -86,13 +89,13 @@ class _Stage:
             padded.shape + 2 * radius, voxel_mm, grid.origin_mm - radius * voxel_mm
         )
         self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
-        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded)), cell, radius)
+        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded), intensity=intensity), cell, radius)
         cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
         self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
-        moving = self_similarity(warp_scan(source, self._searched, warp))
+        moving = self_similarity(warp_scan(source, self._searched, warp), intensity=self._intensity)
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
         shifts = smooth_shifts(self._comparer.costs(moving, weights), self._penalties)
         shifts = gaussian(shifts * self._voxel_mm, self._smoothing)
@@ -100,7 +103,7 @@ class _Stage:
 
 
 class CellComparer:
-    """The target's descriptors cut into cells, ready to be compared at every shift in reach."""
+    """The target's descriptors cut into cells, ready to be compared at every shift within a radius."""
 
     def __init__(self, target: np.ndarray, cell: np.ndarray, radius: np.ndarray) -> None:
         pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T
@@ -110,17 +113,17 @@ class CellComparer:
         shape = target.shape[:3]
         corners = np.indices((shape // cell).tolist()).reshape(3, -1).T * cell
         self._target, self._sides = target, (2 * radius + 1).tolist()
-        self._here = [flat_offsets(own, shape) * CHANNELS for own in (corners, pairs)]
+        self._here = [flat_offsets(points, shape) * CHANNELS for points in (corners, pairs)]
         *self._there, self._shifts = (
-            flat_offsets(own, tuple(2 * radius + shape)) * CHANNELS
-            for own in (corners, pairs, cube_offsets(radius) + radius)
+            flat_offsets(points, tuple(2 * radius + shape)) * CHANNELS
+            for points in (corners, pairs, cube_offsets(radius) + radius)
         )
         self._share = np.float32(1 / (len(pairs) * 2 * CHANNELS))
 
     def costs(self, moving: np.ndarray, weights: np.ndarray) -> np.ndarray:
         """Each cell's weighted mean descriptor difference, by cell (3 axes) and shift (3 axes).
 
-        `moving` is larger than the target by the reach on every side.
+        `moving` is larger than the target by the radius on every side.
         """
         costs = np.empty((weights.size, len(self._shifts)), np.float32)
         fixed, moved = (self._target, *self._here), (moving, *self._there)

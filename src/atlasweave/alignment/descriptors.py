@@ -23,13 +23,18 @@ _THICK_RATIO = 2.2
 _HEXAGON = np.array([[2, 0], [1, 2], [-1, 2]])
 
 
-def self_similarity(scan: ByteImage) -> np.ndarray:
-    """Descriptors of a byte image, of shape (*scan.grid.shape, 16)."""
+def self_similarity(scan: ByteImage, *, intensity: bool = True) -> np.ndarray:
+    """Descriptors of a byte image, of shape (*scan.grid.shape, 16).
+
+    Without `intensity`, its bytes are 0, and scans of different contrast can be compared.
+    """
     margins, steps, pools, starts = _layout(scan.grid.shape, tuple(scan.grid.spacing_mm.tolist()))
     padded = edge_padded(np.ascontiguousarray(scan.voxels), margins)
     differences = _pooled_differences(padded.ravel(), steps, pools)
     words = np.empty((*scan.grid.shape, CHANNELS // 4), np.uint32)
     _normalise(padded, differences, starts, margins, words)
+    if not intensity:
+        words[..., -1] = 0
     return words.view(np.uint8)
 
 
