@@ -1,6 +1,5 @@
 """What the forest and match benchmarks share."""
 
-
 import numpy as np
 
 from atlasweave.formats.scans import LoadedScan

@@ -1,23 +1,32 @@
-"""Continuous deformable alignment, by Gauss-Newton steps on the descriptors' differences.
+"""Continuous deformable alignment, by Gauss-Newton steps on locally standardised intensities.
 
-Each step linearises the differences around the present warp, and solves for the shift of each cell
-that lowers them most, against the squared differences between neighbouring cells' shifts.
+Each step linearises the images' difference around the present warp. It then solves for the shift
+of each cell that lowers that difference most, against the roughness of the shifts, and composes
+those shifts with the warp. Standardising makes the measure a local correlation.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.alignment.descriptors import CHANNELS, self_similarity
+from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid
-from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
-from atlasweave.image.volumes import ByteImage, LabelMap
+from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_labels, warp_scan
+from atlasweave.image.volumes import ByteImage, LabelMap, Volume
 from atlasweave.runtime.kernels import kernel
-from atlasweave.runtime.lanes import LANES, load, multiply_add, repeated, store
-from atlasweave.runtime.simd import absolute_distance_16
 
-_SWEEPS = 8
+_WINDOW_VOXELS = 4
+"""The sigma of the neighbourhood that standardises a voxel."""
+_NOISE = 12
+"""In grey levels. Fainter structure is not scaled up."""
+_ROBUSTNESS = 0.4
+"""Differences above this many standard deviations count linearly, and smaller ones squared."""
+_STEP_GAIN = 1.5
+"""Noise makes Gauss-Newton's steps too short."""
+_SWEEPS = 6
 _OVER_RELAXATION = 1.5
+_DAMPING = 0.01
+"""Keeps a step finite where there is nothing to align."""
 
 
 @dataclass(frozen=True)
@@ -27,122 +36,179 @@ class ContinuousLevel:
     cell: int
     """The side of a cell, in voxels."""
     steps: int
-    regularisation: float = 20
-    """The price of a step's roughness, in grey levels."""
+    regularisation: float = 0.6
+    """The price of a step's roughness."""
     elasticity: float = 0.3
-    """The share of that price which the whole warp's roughness pays too."""
-    gain: float = 1.5
-    noise: float = 5
-    intensity: float = 1
+    """How much of the whole warp's roughness a step undoes where the images say nothing."""
 
-    def stage(self, target: ByteImage, spacing_mm: float, intensity: bool) -> ContinuousStage:
-        return ContinuousStage(target, spacing_mm * self.voxel, self, intensity)
+    def stage(self, target: ByteImage, spacing_mm: float, same_contrast: bool) -> ContinuousStage:
+        return ContinuousStage(target, spacing_mm * self.voxel, self, same_contrast)
 
 
 class ContinuousStage:
     def __init__(
-        self, target: ByteImage, spacing_mm: float, level: ContinuousLevel, intensity: bool
+        self, target: ByteImage, spacing_mm: float, level: ContinuousLevel, same_contrast: bool
     ) -> None:
-        self.spacing_mm, self._level, self._intensity = spacing_mm, level, intensity
+        self.spacing_mm, self._level, self._same_contrast = spacing_mm, level, same_contrast
         grid = target.grid.coarsened(spacing_mm)
         voxel_mm = grid.spacing_mm
-        self._cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
+        self._unit_mm = max(spacing_mm, float(voxel_mm.min()))
+        self._cell = np.maximum(np.round(level.cell * self._unit_mm / voxel_mm), 1).astype(int)
         counts = -(-np.array(grid.shape) // self._cell)
         padded = Grid.regular(counts * self._cell + 2, voxel_mm, grid.origin_mm - voxel_mm)
         first_mm = grid.origin_mm + (self._cell - 1) / 2 * voxel_mm
-        self._grid, self._cells = padded, Grid.regular(counts, voxel_mm * self._cell, first_mm)
-        self._target = self_similarity(rescale_scan(target, padded), intensity=intensity)
-        self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(counts.tolist()), 0, 3))
+        self._cells = Grid.regular(counts, voxel_mm * self._cell, first_mm)
+        self._target = self._standardised(rescale_scan(target, padded))
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
-        level, voxel_mm = self._level, self._grid.spacing_mm
-        scales = (self.spacing_mm / voxel_mm / 4).astype(np.float32)
-        prices = (level.regularisation * (self.spacing_mm / self._cells.spacing_mm) ** 2).astype("f4")
-        warp = Warp(warp.affine, warp.shifts_at(self._centres_mm), self._cells)
-        cw = np.array([1] * 12 + [level.intensity] * 4, np.float32)
+        level, unit_mm, cells, target = self._level, self._unit_mm, self._cells, self._target
+        scales = (unit_mm / target.grid.spacing_mm).astype(np.float32)
+        prices = (level.regularisation * (unit_mm / cells.spacing_mm) ** 2).astype(np.float32)
+        standardised, warp = self._standardised(source), warp.resampled(cells)
         for _ in range(level.steps):
-            moving = self_similarity(warp_scan(source, self._grid, warp), intensity=self._intensity)
-            weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
-            equations = _normal_equations(self._target, moving, self._cell, scales, weights, np.float32(level.noise), cw)
-            held = warp.shifts_mm * np.float32(level.elasticity / self.spacing_mm)
-            step = _solve(equations, held, prices)
-            step = np.clip(level.gain * step, -1, 1) * np.float32(self.spacing_mm)
-            warp = Warp(warp.affine, step + warp.shifts_at(self._centres_mm + step), self._cells)
+            moved = warp_scan(standardised, target.grid, warp).voxels
+            if not self._same_contrast:
+                moved *= self._polarity(moved)
+            weights = warp_labels(focus, cells, warp, outside=0).voxels * np.float32(1 / 255)
+            equations = normal_equations(target.voxels, moved, self._cell, scales, weights)
+            held = warp.shifts_mm * np.float32(level.elasticity / unit_mm)
+            step = np.clip(_STEP_GAIN * smooth_step(equations, held, prices, _SWEEPS), -1, 1)
+            warp = warp.after(step * np.float32(unit_mm), cells)
         return warp
+
+    def _standardised(self, image: ByteImage) -> Volume:
+        deviations = image.voxels - self._local_mean(image.voxels, image.grid)
+        variances = self._local_mean(np.square(deviations), image.grid)
+        deviations /= np.sqrt(variances + np.float32(_NOISE**2))
+        return Volume(deviations, image.grid)
+
+    def _polarity(self, moved: np.ndarray) -> np.ndarray:
+        """1 where the two images rise together, and -1 where one falls as the other rises."""
+        covariance = self._local_mean(moved * self._target.voxels, self._target.grid)
+        return np.clip(10 * covariance, -1, 1)
+
+    def _local_mean(self, voxels: np.ndarray, grid: Grid) -> np.ndarray:
+        sigma_mm = _WINDOW_VOXELS * self._unit_mm
+        coarse = grid.coarsened(sigma_mm / 1.5)
+        blurred = gaussian(rescale(voxels, grid, coarse), 0.8 * sigma_mm / coarse.spacing_mm)
+        return rescale(blurred, coarse, grid)
 
 
 @kernel
-def _normal_equations(
-    fixed: np.ndarray, moved: np.ndarray, cell: np.ndarray, scales: np.ndarray, weights: np.ndarray, noise: float, cw: np.ndarray
+def normal_equations(
+    fixed: np.ndarray, moved: np.ndarray, cell: np.ndarray, scales: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """For each cell, J'J as xx, xy, xz, yy, yz, zz and then J'r, weighted as for an L1 loss."""
-    result = np.zeros((*weights.shape, 9), np.float32)
-    di, dj, dk = fixed.strides[:3]
-    sums = np.empty(9 * LANES, np.float32)
-    sx, sy, sz = scales
-    factors = sx * sx, sx * sy, sx * sz, sy * sy, sy * sz, sz * sz, sx, sy, sz
+    """Each cell's weighted mean of gg' (as xx, xy, xz, yy, yz, zz) and then of g times r.
+
+    r is `moved - fixed`, and g the mean of their gradients times `scales`. Both images have a
+    margin of one voxel around the cells.
+    """
+    result = np.empty((*weights.shape, 9), np.float32)
+    width = fixed.shape[2] - 2
+    sums, rows = np.empty((9, width), np.float32), np.empty((5, width), np.float32)
+    x, y, z, r, w = rows[0], rows[1], rows[2], rows[3], rows[4]
     share = np.float32(1 / cell.prod())
-    for a, b, c in np.ndindex(weights.shape):
-        if not weights[a, b, c]:
-            continue
-        xx = xy = xz = yy = yz = zz = xr = yr = zr = repeated(0)
-        for i in range(a * cell[0] + 1, (a + 1) * cell[0] + 1):
-            for j in range(b * cell[1] + 1, (b + 1) * cell[1] + 1):
-                for k in range(c * cell[2] + 1, (c + 1) * cell[2] + 1):
-                    at = i * di + j * dj + k * dk
-                    x = load(fixed, at + di) - load(fixed, at - di) + load(moved, at + di) - load(moved, at - di)
-                    y = load(fixed, at + dj) - load(fixed, at - dj) + load(moved, at + dj) - load(moved, at - dj)
-                    z = load(fixed, at + dk) - load(fixed, at - dk) + load(moved, at + dk) - load(moved, at - dk)
-                    r = load(moved, at) - load(fixed, at)
-                    distance = np.float32(absolute_distance_16(fixed, at, moved, at))
-                    weight = repeated(np.float32(1) / (distance + np.float32(CHANNELS) * noise))
-                    wx, wy, wz = weight * x, weight * y, weight * z
-                    xx, xy, xz = multiply_add(wx, x, xx), multiply_add(wx, y, xy), multiply_add(wx, z, xz)
-                    yy, yz, zz = multiply_add(wy, y, yy), multiply_add(wy, z, yz), multiply_add(wz, z, zz)
-                    xr, yr, zr = multiply_add(wx, r, xr), multiply_add(wy, r, yr), multiply_add(wz, r, zr)
-        for n, lanes in enumerate((xx, xy, xz, yy, yz, zz, xr, yr, zr)):
-            store(sums, n * LANES, lanes * load(cw, 0))
-        for n in range(9):
-            total = np.float32(0)
-            for lane in range(LANES):
-                total += sums[n * LANES + lane]
-            result[a, b, c, n] = total * factors[n] * share * weights[a, b, c]
+    for a in range(weights.shape[0]):
+        for b in range(weights.shape[1]):
+            sums[:] = 0
+            for i in range(a * cell[0] + 1, (a + 1) * cell[0] + 1):
+                for j in range(b * cell[1] + 1, (b + 1) * cell[1] + 1):
+                    _slope(fixed, moved, (i + 1, j, 1), (i - 1, j, 1), scales[0], x)
+                    _slope(fixed, moved, (i, j + 1, 1), (i, j - 1, 1), scales[1], y)
+                    _slope(fixed, moved, (i, j, 2), (i, j, 0), scales[2], z)
+                    for k in range(width):
+                        r[k] = moved[i, j, k + 1] - fixed[i, j, k + 1]
+                        w[k] = np.float32(1) / (abs(r[k]) + np.float32(_ROBUSTNESS))
+                    for n, (p, q) in enumerate(_PRODUCTS):
+                        for k in range(width):
+                            sums[n, k] += w[k] * rows[p, k] * rows[q, k]
+            for c in range(weights.shape[2]):
+                for n in range(9):
+                    total = np.float32(0)
+                    for k in range(np.uint64(c * cell[2]), np.uint64((c + 1) * cell[2])):
+                        total += sums[n, k]
+                    result[a, b, c, n] = total * share * weights[a, b, c]
     return result
 
 
+_PRODUCTS = (0, 0), (0, 1), (0, 2), (1, 1), (1, 2), (2, 2), (0, 3), (1, 3), (2, 3)
+type _Index = tuple[int, int, int]
+
+
 @kernel
-def _solve(equations: np.ndarray, held: np.ndarray, prices: np.ndarray) -> np.ndarray:
-    """The step that minimises its quadratic cost plus the roughness of `held + step`, by SOR."""
+def _slope(
+    fixed: np.ndarray, moved: np.ndarray, to: _Index, since: _Index, scale: float, row: np.ndarray
+) -> None:
+    a, b = fixed[to[0], to[1], to[2] :], fixed[since[0], since[1], since[2] :]
+    c, d = moved[to[0], to[1], to[2] :], moved[since[0], since[1], since[2] :]
+    for k in range(len(row)):
+        row[k] = (a[k] - b[k] + c[k] - d[k]) * (scale * np.float32(0.25))
+
+
+@kernel
+def smooth_step(
+    equations: np.ndarray, held: np.ndarray, prices: np.ndarray, sweeps: int
+) -> np.ndarray:
+    """The step that minimises the cells' quadratic costs plus the roughness of `held + step`.
+
+    Neighbours along an axis pay its price times their squared difference. It is solved by
+    red-black over-relaxation.
+    """
     ni, nj, nk, _ = held.shape
-    total = held.copy()
-    pi, pj, pk = prices
-    diagonal = np.float32(2.02) * (pi + pj + pk)
-    solved = np.empty((ni, nj, nk, 9), np.float32)
-    for i, j, k in np.ndindex(ni, nj, nk):
-        e, u = equations[i, j, k], held[i, j, k]
-        a, b, c, d, f, g = e[0] + diagonal, e[1], e[2], e[3] + diagonal, e[4], e[5] + diagonal
-        m0, m1, m2 = d * g - f * f, c * f - b * g, b * f - c * d
-        inverse = np.float32(1) / (a * m0 + b * m1 + c * m2)
-        s = solved[i, j, k]
-        s[0], s[1], s[2] = m0 * inverse, m1 * inverse, m2 * inverse
-        s[3], s[4], s[5] = (a * g - c * c) * inverse, (b * c - a * f) * inverse, (a * d - b * b) * inverse
-        damping = diagonal - np.float32(2) * (pi + pj + pk)
-        s[6] = (e[0] + damping) * u[0] + e[1] * u[1] + e[2] * u[2] - e[6]
-        s[7] = e[1] * u[0] + (e[3] + damping) * u[1] + e[4] * u[2] - e[7]
-        s[8] = e[2] * u[0] + e[4] * u[1] + (e[5] + damping) * u[2] - e[8]
+    pull = np.float32(2) * prices.sum()
+    inverses, sides = _cell_systems(equations, held, pull)
+    total, side = held.copy(), np.empty((nk, 3), np.float32)
     omega = np.float32(_OVER_RELAXATION)
-    for sweep in range(2 * _SWEEPS):
+    for turn in range(2 * sweeps):
         for i in range(ni):
-            i0, i1 = max(i - 1, 0), min(i + 1, ni - 1)
             for j in range(nj):
-                j0, j1 = max(j - 1, 0), min(j + 1, nj - 1)
-                for k in range((i + j + sweep) % 2, nk, 2):
-                    k0, k1 = max(k - 1, 0), min(k + 1, nk - 1)
-                    x = solved[i, j, k, 6] + pi * (total[i0, j, k, 0] + total[i1, j, k, 0]) + pj * (total[i, j0, k, 0] + total[i, j1, k, 0]) + pk * (total[i, j, k0, 0] + total[i, j, k1, 0])
-                    y = solved[i, j, k, 7] + pi * (total[i0, j, k, 1] + total[i1, j, k, 1]) + pj * (total[i, j0, k, 1] + total[i, j1, k, 1]) + pk * (total[i, j, k0, 1] + total[i, j, k1, 1])
-                    z = solved[i, j, k, 8] + pi * (total[i0, j, k, 2] + total[i1, j, k, 2]) + pj * (total[i, j0, k, 2] + total[i, j1, k, 2]) + pk * (total[i, j, k0, 2] + total[i, j, k1, 2])
-                    s = solved[i, j, k]
-                    total[i, j, k, 0] += omega * (s[0] * x + s[1] * y + s[2] * z - total[i, j, k, 0])
-                    total[i, j, k, 1] += omega * (s[1] * x + s[3] * y + s[4] * z - total[i, j, k, 1])
-                    total[i, j, k, 2] += omega * (s[2] * x + s[4] * y + s[5] * z - total[i, j, k, 2])
+                row, inverse = total[i, j], inverses[i, j]
+                a, b = total[max(i - 1, 0), j].ravel(), total[min(i + 1, ni - 1), j].ravel()
+                c, d = total[i, max(j - 1, 0)].ravel(), total[i, min(j + 1, nj - 1)].ravel()
+                flat, constant = side.ravel(), sides[i, j].ravel()
+                for n in range(3 * nk):
+                    flat[n] = constant[n] + prices[0] * (a[n] + b[n]) + prices[1] * (c[n] + d[n])
+                for at in range((i + j + turn) % 2, nk, 2):
+                    k, k0, k1 = (
+                        np.uint64(at),
+                        np.uint64(max(at - 1, 0)),
+                        np.uint64(min(at + 1, nk - 1)),
+                    )
+                    x = side[k, 0] + prices[2] * (row[k0, 0] + row[k1, 0])
+                    y = side[k, 1] + prices[2] * (row[k0, 1] + row[k1, 1])
+                    z = side[k, 2] + prices[2] * (row[k0, 2] + row[k1, 2])
+                    for axis, (p, q, r) in enumerate(((0, 1, 2), (1, 3, 4), (2, 4, 5))):
+                        best = inverse[k, p] * x + inverse[k, q] * y + inverse[k, r] * z
+                        row[k, axis] += omega * (best - row[k, axis])
     return total - held
+
+
+@kernel
+def _cell_systems(
+    equations: np.ndarray, held: np.ndarray, pull: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each cell's inverse matrix, and the right-hand side less what its neighbours add."""
+    inverses, sides = np.empty((*held.shape[:3], 6), np.float32), np.empty_like(held)
+    rows, shifts = equations.reshape(-1, 9), held.reshape(-1, 3)
+    inverse, side = inverses.reshape(-1, 6), sides.reshape(-1, 3)
+    damping = np.float32(_DAMPING) * pull
+    for n in range(len(rows)):
+        xx, yy, zz = rows[n, 0] + damping, rows[n, 3] + damping, rows[n, 5] + damping
+        xy, xz, yz = rows[n, 1], rows[n, 2], rows[n, 4]
+        x, y, z = shifts[n, 0], shifts[n, 1], shifts[n, 2]
+        side[n, 0] = xx * x + xy * y + xz * z - rows[n, 6]
+        side[n, 1] = xy * x + yy * y + yz * z - rows[n, 7]
+        side[n, 2] = xz * x + yz * y + zz * z - rows[n, 8]
+        xx, yy, zz = xx + pull, yy + pull, zz + pull
+        minors = (
+            yy * zz - yz * yz,
+            xz * yz - xy * zz,
+            xy * yz - xz * yy,
+            xx * zz - xz * xz,
+            xy * xz - xx * yz,
+            xx * yy - xy * xy,
+        )
+        scale = np.float32(1) / (xx * minors[0] + xy * minors[1] + xz * minors[2])
+        for m in range(6):
+            inverse[n, m] = minors[m] * scale
+    return inverses, sides

@@ -37,8 +37,8 @@ class Level:
     smoothing: float = 0.4
     """The sigma by which the chosen shifts are smoothed, in cells."""
 
-    def stage(self, target: ByteImage, spacing_mm: float, intensity: bool) -> _Stage:
-        return _Stage(target, spacing_mm * self.voxel, self, intensity)
+    def stage(self, target: ByteImage, spacing_mm: float, same_contrast: bool) -> _Stage:
+        return _Stage(target, spacing_mm * self.voxel, self, same_contrast)
 
 
 LEVELS = (
@@ -53,9 +53,16 @@ class Aligner:
     """A byte image, ready to have any number of others aligned to it."""
 
     def __init__(
-        self, target: ByteImage, spacing_mm: float, levels: Sequence[Level | ContinuousLevel] = LEVELS, *, intensity: bool = True
+        self,
+        target: ByteImage,
+        spacing_mm: float,
+        levels: Sequence[Level | ContinuousLevel] = LEVELS,
+        *,
+        same_contrast: bool = True,
     ) -> None:
-        self._stages = thread_map(lambda level: level.stage(target, spacing_mm, intensity), levels)
+        self._stages = thread_map(
+            lambda level: level.stage(target, spacing_mm, same_contrast), levels
+        )
 
     def align(self, source: ByteImage, start: Warp, *, focus: LabelMap | None = None) -> Warp:
         """Refine a warp from the target to the source.
@@ -75,8 +82,10 @@ class Aligner:
 
 
 class _Stage:
-    def __init__(self, target: ByteImage, spacing_mm: float, level: Level, intensity: bool) -> None:
-        self.spacing_mm, self._intensity = spacing_mm, intensity
+    def __init__(
+        self, target: ByteImage, spacing_mm: float, level: Level, same_contrast: bool
+    ) -> None:
+        self.spacing_mm, self._same_contrast = spacing_mm, same_contrast
         grid = target.grid.coarsened(spacing_mm)
         voxel_mm = grid.spacing_mm
         cell = np.maximum(np.round(level.cell * spacing_mm / voxel_mm), 1).astype(int)
@@ -88,18 +97,21 @@ class _Stage:
         self._searched = Grid.regular(
             padded.shape + 2 * radius, voxel_mm, grid.origin_mm - radius * voxel_mm
         )
-        self._centres_mm = self._cells.to_mm(np.moveaxis(np.indices(self._cells.shape), 0, 3))
-        self._comparer = CellComparer(self_similarity(rescale_scan(target, padded), intensity=intensity), cell, radius)
+        self._comparer = CellComparer(
+            self_similarity(rescale_scan(target, padded), intensity=same_contrast), cell, radius
+        )
         cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
         self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
-        moving = self_similarity(warp_scan(source, self._searched, warp), intensity=self._intensity)
+        moving = self_similarity(
+            warp_scan(source, self._searched, warp), intensity=self._same_contrast
+        )
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
         shifts = smooth_shifts(self._comparer.costs(moving, weights), self._penalties)
         shifts = gaussian(shifts * self._voxel_mm, self._smoothing)
-        return Warp(warp.affine, shifts + warp.shifts_at(self._centres_mm + shifts), self._cells)
+        return warp.after(shifts, self._cells)
 
 
 class CellComparer:

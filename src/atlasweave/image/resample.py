@@ -30,6 +30,15 @@ class Warp:
     def apply(self, points_mm: np.ndarray) -> np.ndarray:
         return transform_points(self.affine, points_mm + self.shifts_at(points_mm))
 
+    def after(self, shifts_mm: np.ndarray, grid: Grid) -> Warp:
+        """The warp that first applies some shifts, which lie on a regular grid, and then this."""
+        to_index = self.shift_grid.inverse
+        composed = _composed(self.shifts_mm, to_index, shifts_mm, grid.affine)
+        return Warp(self.affine, composed, grid)
+
+    def resampled(self, grid: Grid) -> Warp:
+        return self.after(np.zeros((*grid.shape, 3), np.float32), grid)
+
 
 def rescale(voxels: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     """Linear resampling as float32, which averages where the target is coarser."""
@@ -79,6 +88,7 @@ def warp_labels(
 
 
 _Mapping = tuple[np.ndarray, np.ndarray, np.ndarray]
+_Sides = tuple[np.uint64, np.uint64, np.float32]
 
 
 def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
@@ -124,7 +134,7 @@ def _in_voxels(shifts_mm: np.ndarray, to_source: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def _straddle(position: float, size: int) -> tuple[np.uint64, np.uint64, np.float32]:
+def _straddle(position: float, size: int) -> _Sides:
     """The voxels on both sides of a position, and the second one's share."""
     clamped = min(max(np.float32(position), np.float32(0)), np.float32(size - 1))
     low = np.int32(clamped)
@@ -214,20 +224,50 @@ def _sample_nearest(
                     result[i, j, k] = outside
 
 
+@inlined
+def _vector_at(
+    vectors: np.ndarray, to_index: np.ndarray, x: float, y: float, z: float
+) -> tuple[np.float32, np.float32, np.float32]:
+    """The vectors lie on a regular grid."""
+    i = _straddle(to_index[0, 0] * x + to_index[0, 3], vectors.shape[0])
+    j = _straddle(to_index[1, 1] * y + to_index[1, 3], vectors.shape[1])
+    k = _straddle(to_index[2, 2] * z + to_index[2, 3], vectors.shape[2])
+    return (
+        _between(vectors, i, j, k, 0),
+        _between(vectors, i, j, k, 1),
+        _between(vectors, i, j, k, 2),
+    )
+
+
+@inlined
+def _between(vectors: np.ndarray, i: _Sides, j: _Sides, k: _Sides, axis: int) -> np.float32:
+    (i0, i1, fi), (j0, j1, fj), (k0, k1, fk) = i, j, k
+    a = _mix(vectors[i0, j0, k0, axis], vectors[i0, j0, k1, axis], fk)
+    b = _mix(vectors[i0, j1, k0, axis], vectors[i0, j1, k1, axis], fk)
+    c = _mix(vectors[i1, j0, k0, axis], vectors[i1, j0, k1, axis], fk)
+    d = _mix(vectors[i1, j1, k0, axis], vectors[i1, j1, k1, axis], fk)
+    return _mix(_mix(a, b, fj), _mix(c, d, fj), fi)
+
+
 @kernel
 def _interpolate_vectors(
     vectors: np.ndarray, to_index: np.ndarray, points_mm: np.ndarray
 ) -> np.ndarray:
-    """The vectors lie on a regular grid."""
     result = np.empty(points_mm.shape, np.float32)
     for n in range(len(points_mm)):
-        i0, i1, fi = _straddle(to_index[0, 0] * points_mm[n, 0] + to_index[0, 3], vectors.shape[0])
-        j0, j1, fj = _straddle(to_index[1, 1] * points_mm[n, 1] + to_index[1, 3], vectors.shape[1])
-        k0, k1, fk = _straddle(to_index[2, 2] * points_mm[n, 2] + to_index[2, 3], vectors.shape[2])
-        for axis in range(3):
-            a = _mix(vectors[i0, j0, k0, axis], vectors[i0, j0, k1, axis], fk)
-            b = _mix(vectors[i0, j1, k0, axis], vectors[i0, j1, k1, axis], fk)
-            c = _mix(vectors[i1, j0, k0, axis], vectors[i1, j0, k1, axis], fk)
-            d = _mix(vectors[i1, j1, k0, axis], vectors[i1, j1, k1, axis], fk)
-            result[n, axis] = _mix(_mix(a, b, fj), _mix(c, d, fj), fi)
+        x, y, z = points_mm[n, 0], points_mm[n, 1], points_mm[n, 2]
+        result[n, 0], result[n, 1], result[n, 2] = _vector_at(vectors, to_index, x, y, z)
+    return result
+
+
+@kernel
+def _composed(
+    vectors: np.ndarray, to_index: np.ndarray, first: np.ndarray, to_mm: np.ndarray
+) -> np.ndarray:
+    result = np.empty(first.shape, np.float32)
+    for i, j, k in np.ndindex(first.shape[:3]):
+        a, b, c = first[i, j, k, 0], first[i, j, k, 1], first[i, j, k, 2]
+        x, y = to_mm[0, 0] * i + to_mm[0, 3], to_mm[1, 1] * j + to_mm[1, 3]
+        d, e, f = _vector_at(vectors, to_index, x + a, y + b, to_mm[2, 2] * k + to_mm[2, 3] + c)
+        result[i, j, k, 0], result[i, j, k, 1], result[i, j, k, 2] = a + d, b + e, c + f
     return result

@@ -6,7 +6,6 @@ that frame in the scan. Then a shortlist votes, near the labelled region and in 
 
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from statistics import mode
 
 import numpy as np
 
@@ -20,7 +19,7 @@ from atlasweave.library.library import Library
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.atlas_summary import histogram_of, summary_of
 from atlasweave.localisation.pose_search import CandidatePose, search_poses
-from atlasweave.localisation.poses import slice_axis
+from atlasweave.localisation.poses import slice_axes
 from atlasweave.localisation.voting import (
     Encoding,
     Scale,
@@ -85,10 +84,8 @@ class Search:
         self._probes_mm = np.concatenate(
             [transform_points(self._to_common[n], self._summaries[n].probes_mm) for n in similar]
         )
-        axes = (
-            mode(slice_axis(atlas.orientation.grid) for atlas in atlases),
-            slice_axis(target.scan.grid),
-        )
+        spacing_mm = np.median([atlas.orientation.grid.spacing_mm for atlas in atlases], axis=0)
+        axes = slice_axes(spacing_mm, target.scan.grid.spacing_mm)
         sources = thread_map(self._source, similar)
         self.candidates = search_poses(self._target, sources, target.orientation.tilt, axes)
 

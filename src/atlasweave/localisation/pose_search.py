@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -20,7 +21,9 @@ _RIVAL_SHARE = 0.6
 _PLACES_PER_POSE = 3
 _CONVINCING_RATIO = 1.5
 """A right pose has about twice the agreement of any distant one. Wrong ones are nearly level."""
-_DISTANT_DEGREES = 50
+_RIVAL_DEGREES, _DISTANT_DEGREES = 25, 50
+_CROSSED_STACKS_PRIOR = 0.6
+"""Where thick slices cross, so little overlaps that votes agree by chance."""
 _MIRROR_RATIO = 1.1
 """The mirror image of a symmetric anatomy comes within this of the anatomy's own agreement."""
 
@@ -33,51 +36,54 @@ class CandidatePose:
     """From the sources' frame to the scan's."""
     agreement: float
     """The share of the votes that agree with it."""
+    prior: float
+    """1 for the header's pose, and less for others."""
 
     @property
     def support(self) -> float:
-        return self.agreement * plausibility(self.pose)
+        return self.agreement * self.prior
 
 
 def search_poses(
     target: TargetSupervoxels,
     sources: Sequence[Encoding],
     tilt: np.ndarray,
-    slice_axes: tuple[int | None, int | None] = (None, None),
+    slice_axes: tuple[int, int] | None = None,
 ) -> list[CandidatePose]:
     """Where the sources' shared frame may lie in the scan, best first.
 
     Many poses are screened with few votes, and more of them if none stands out. The best, and
-    the header's own, then get a full vote. `slice_axes` are the sources' and the target's.
+    the header's, then get a full vote. `slice_axes` are the sources' and the target's.
     """
+    vote = partial(_vote, target, slice_axes)
 
     def screen(candidates: Sequence[np.ndarray]) -> list[CandidatePose]:
         team = sources[:_SCREENING_SOURCES]
-        return thread_map(
-            lambda pose: _vote(target, team, pose, _SCREENING_VOTES, 1, 1)[0], candidates
-        )
+        return thread_map(lambda pose: vote(team, pose, _SCREENING_VOTES, 1, 1)[0], candidates)
 
     screened = screen(_distinct([*poses.axis_poses(), *poses.likely_poses(tilt)]))
+    rivals = _peaks(screened, _RIVAL_DEGREES)
     if not _is_convincing(screened):
-        source_axis, target_axis = slice_axes
-        if source_axis is not None and target_axis is not None:
-            screened += screen(poses.stack_poses(source_axis, target_axis))
+        if slice_axes:
+            screened += screen(poses.stack_poses(*slice_axes))
         else:
             screened += screen(poses.all_poses())
             for degrees in (20, 10):
                 peaks = _peaks(screened, _DISTANT_DEGREES)
                 screened += screen([p for c in peaks for p in poses.nearby_poses(c.pose, degrees)])
+        rivals += _peaks(screened, _RIVAL_DEGREES)
 
-    rivals = _distinct([np.eye(3), *(candidate.pose for candidate in _peaks(screened, 25))])
     voters = 2 if len(sources) > 2 else 8
     found = thread_map(
-        lambda pose: _vote(target, sources, pose, _FULL_VOTES, voters, _PLACES_PER_POSE), rivals
+        lambda pose: vote(sources, pose, _FULL_VOTES, voters, _PLACES_PER_POSE),
+        _distinct([np.eye(3), *(rival.pose for rival in rivals)]),
     )
     return _ranked(list(chain(*found)))
 
 
 def _vote(
     target: TargetSupervoxels,
+    slice_axes: tuple[int, int] | None,
     sources: Sequence[Encoding],
     pose: np.ndarray,
     count: int,
@@ -94,7 +100,10 @@ def _vote(
     pairs = Pairs.pooled(votes)
     starts = likeliest_shifts(pairs, pose, target.scale.supervoxel_mm, places)
     affines = [target.fit(pairs, start, [4, 3, 2], regularisation=0.25) for start in starts]
-    return [CandidatePose(pose, affine, target.agreement(pairs, affine)) for affine in affines]
+    prior = plausibility(pose)
+    if slice_axes and abs(pose[slice_axes[::-1]]) < 0.5:
+        prior *= _CROSSED_STACKS_PRIOR
+    return [CandidatePose(pose, at, target.agreement(pairs, at), prior) for at in affines]
 
 
 def _ranked(candidates: Sequence[CandidatePose]) -> list[CandidatePose]:

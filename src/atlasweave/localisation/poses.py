@@ -4,10 +4,11 @@ import numpy as np
 
 from atlasweave.alignment.affine import rotation_about
 from atlasweave.image.axis_order import AxisOrder
-from atlasweave.image.grid import Grid
 
 _THICK_RATIO = 3
 """Slices this much thicker than their pixels show too little to be labelled across."""
+_STACK_RATIO = 1.5
+"""From this on, it is clear which way a scan was sliced."""
 _SPIRAL_POSES = 200
 """So many leave no rotation much over 30 degrees from one, and forests bear that."""
 _SPIRAL_RATIOS = np.sqrt(2), 1.533751168755204
@@ -26,11 +27,14 @@ def axis_poses() -> list[np.ndarray]:
     return [order.matrix for order in AxisOrder.all()]
 
 
-def slice_axis(grid: Grid) -> int | None:
-    """The axis across a stack of thick slices, if the grid is one."""
-    spacing_mm = grid.spacing_mm
-    is_thick = spacing_mm.max() > _THICK_RATIO * np.median(spacing_mm)
-    return int(spacing_mm.argmax()) if is_thick else None
+def slice_axes(
+    source_spacing_mm: np.ndarray, target_spacing_mm: np.ndarray
+) -> tuple[int, int] | None:
+    """The axes across two stacks of slices, if the source's are thick."""
+    source, target = (mm.max() / np.median(mm) for mm in (source_spacing_mm, target_spacing_mm))
+    if source < _THICK_RATIO or target < _STACK_RATIO:
+        return None
+    return int(source_spacing_mm.argmax()), int(target_spacing_mm.argmax())
 
 
 def stack_poses(source_axis: int, target_axis: int) -> list[np.ndarray]:

@@ -15,7 +15,7 @@ from atlasweave.image.target import Target
 from atlasweave.image.volumes import ByteImage, LabelMap, Scan
 from atlasweave.library.settings import Settings
 from atlasweave.localisation.pose_search import search_poses
-from atlasweave.localisation.poses import slice_axis
+from atlasweave.localisation.poses import slice_axes
 from atlasweave.localisation.voting import (
     MOST_SCALES,
     Scale,
@@ -92,7 +92,7 @@ def pair(
     report("Matching", 1, 3)
 
     tilt = target.orientation.tilt @ source.orientation.tilt.T
-    axes = slice_axis(source.scan.grid), slice_axis(target.scan.grid)
+    axes = slice_axes(source.scan.grid.spacing_mm, target.scan.grid.spacing_mm)
     forward = search_poses(here, [encoding], tilt, axes)[0].affine
     everywhere = np.arange(len(here.voters))
     for radii in ([3, 2.5, 2, 2], [2, 2, 1.5, 1.5]):

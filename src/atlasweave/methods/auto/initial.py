@@ -7,7 +7,6 @@ from functools import partial
 
 import numpy as np
 
-from atlasweave.alignment.affine import plausibility
 from atlasweave.alignment.deformable import LEVELS, Aligner
 from atlasweave.image.intensity import measured_box
 from atlasweave.image.resample import Warp
@@ -42,7 +41,7 @@ def initial_labelling(library: Library, target: Target, options: AutoOptions) ->
 def best_location(library: Library, target: Target) -> Location:
     """Multi-start selection: of the places that the forests leave open, where atlases fit best."""
     search = Search(library, target)
-    priors = {search.settle(found): plausibility(found.pose) for found in search.contenders()}
+    priors = {search.settle(found): found.prior for found in search.contenders()}
 
     def misfit(location: Location) -> float:
         labelling = _vote_at(location, library, target.scan, _QUICK_VOTE)
