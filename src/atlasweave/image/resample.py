@@ -225,7 +225,7 @@ def _sample_nearest(
 
 
 @inlined
-def _vector_at(
+def vector_at(
     vectors: np.ndarray, to_index: np.ndarray, x: float, y: float, z: float
 ) -> tuple[np.float32, np.float32, np.float32]:
     """The vectors lie on a regular grid."""
@@ -256,7 +256,7 @@ def _interpolate_vectors(
     result = np.empty(points_mm.shape, np.float32)
     for n in range(len(points_mm)):
         x, y, z = points_mm[n, 0], points_mm[n, 1], points_mm[n, 2]
-        result[n, 0], result[n, 1], result[n, 2] = _vector_at(vectors, to_index, x, y, z)
+        result[n, 0], result[n, 1], result[n, 2] = vector_at(vectors, to_index, x, y, z)
     return result
 
 
@@ -268,6 +268,6 @@ def _composed(
     for i, j, k in np.ndindex(first.shape[:3]):
         a, b, c = first[i, j, k, 0], first[i, j, k, 1], first[i, j, k, 2]
         x, y = to_mm[0, 0] * i + to_mm[0, 3], to_mm[1, 1] * j + to_mm[1, 3]
-        d, e, f = _vector_at(vectors, to_index, x + a, y + b, to_mm[2, 2] * k + to_mm[2, 3] + c)
+        d, e, f = vector_at(vectors, to_index, x + a, y + b, to_mm[2, 2] * k + to_mm[2, 3] + c)
         result[i, j, k, 0], result[i, j, k, 1], result[i, j, k, 2] = a + d, b + e, c + f
     return result
