@@ -22,7 +22,7 @@ from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan
-from atlasweave.matching.pairing import MatchOptions
+from atlasweave.matching.options import MatchOptions
 from atlasweave.runtime.threads import use_threads
 from atlasweave.workflows.match import match
 

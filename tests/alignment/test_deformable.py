@@ -95,7 +95,7 @@ def slow_min_marginals(costs, pair):
 
 
 @pytest.mark.parametrize("cells", [(1, 1, 1), (2, 7, 3), (5, 4, 9)])
-@pytest.mark.parametrize("reach", [(1, 1, 1), (3, 1, 2)])
+@pytest.mark.parametrize("radius", [(1, 1, 1), (3, 1, 2)])
 def test_a_block_of_cells_agrees_with_slow_messages_along_each_axis(cells, radius):
     random, steps = np.random.default_rng(0), cube_offsets(radius)
     costs = random.uniform(0, 10, (*cells, len(steps))).astype(np.float32)

@@ -12,7 +12,7 @@ from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.formats.landmarks import read_landmarks, write_landmarks
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
-from atlasweave.matching.match import PRESETS, MatchOptions
+from atlasweave.matching.options import PRESETS, MatchOptions
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import use_threads
 from atlasweave.workflows.match import match

@@ -15,7 +15,7 @@ from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_labels, 
 from atlasweave.image.volumes import ByteImage, LabelMap, Volume
 from atlasweave.runtime.kernels import kernel
 
-_WINDOW_VOXELS = 4
+_WINDOW_UNITS = 4
 """The sigma of the neighbourhood that standardises a voxel."""
 _NOISE = 12
 """In grey levels. Fainter structure is not scaled up."""
@@ -23,6 +23,7 @@ _ROBUSTNESS = 0.4
 """Differences above this many standard deviations count linearly, and smaller ones squared."""
 _STEP_GAIN = 1.5
 """Noise makes Gauss-Newton's steps too short."""
+_CLEAR_COVARIANCE = 0.1
 _SWEEPS = 6
 _OVER_RELAXATION = 1.5
 _DAMPING = 0.01
@@ -36,9 +37,9 @@ class ContinuousLevel:
     cell: int
     """The side of a cell, in voxels."""
     steps: int
-    regularisation: float = 0.6
+    regularisation: float = 0.2
     """The price of a step's roughness."""
-    elasticity: float = 0.3
+    elasticity: float = 0.12
     """How much of the whole warp's roughness a step undoes where the images say nothing."""
 
     def stage(self, target: ByteImage, spacing_mm: float, same_contrast: bool) -> ContinuousStage:
@@ -58,15 +59,15 @@ class ContinuousStage:
         padded = Grid.regular(counts * self._cell + 2, voxel_mm, grid.origin_mm - voxel_mm)
         first_mm = grid.origin_mm + (self._cell - 1) / 2 * voxel_mm
         self._cells = Grid.regular(counts, voxel_mm * self._cell, first_mm)
-        self._target = self._standardised(rescale_scan(target, padded))
+        self._target = standardised(rescale_scan(target, padded), self._unit_mm)
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
         level, unit_mm, cells, target = self._level, self._unit_mm, self._cells, self._target
         scales = (unit_mm / target.grid.spacing_mm).astype(np.float32)
         prices = (level.regularisation * (unit_mm / cells.spacing_mm) ** 2).astype(np.float32)
-        standardised, warp = self._standardised(source), warp.resampled(cells)
+        moving, warp = standardised(source, unit_mm), warp.resampled(cells)
         for _ in range(level.steps):
-            moved = warp_scan(standardised, target.grid, warp).voxels
+            moved = warp_scan(moving, target.grid, warp).voxels
             if not self._same_contrast:
                 moved *= self._polarity(moved)
             weights = warp_labels(focus, cells, warp, outside=0).voxels * np.float32(1 / 255)
@@ -76,22 +77,26 @@ class ContinuousStage:
             warp = warp.after(step * np.float32(unit_mm), cells)
         return warp
 
-    def _standardised(self, image: ByteImage) -> Volume:
-        deviations = image.voxels - self._local_mean(image.voxels, image.grid)
-        variances = self._local_mean(np.square(deviations), image.grid)
-        deviations /= np.sqrt(variances + np.float32(_NOISE**2))
-        return Volume(deviations, image.grid)
-
     def _polarity(self, moved: np.ndarray) -> np.ndarray:
         """1 where the two images rise together, and -1 where one falls as the other rises."""
-        covariance = self._local_mean(moved * self._target.voxels, self._target.grid)
-        return np.clip(10 * covariance, -1, 1)
+        covariance = _local_mean(moved * self._target.voxels, self._target.grid, self._unit_mm)
+        return np.clip(covariance / np.float32(_CLEAR_COVARIANCE), -1, 1)
 
-    def _local_mean(self, voxels: np.ndarray, grid: Grid) -> np.ndarray:
-        sigma_mm = _WINDOW_VOXELS * self._unit_mm
-        coarse = grid.coarsened(sigma_mm / 1.5)
-        blurred = gaussian(rescale(voxels, grid, coarse), 0.8 * sigma_mm / coarse.spacing_mm)
-        return rescale(blurred, coarse, grid)
+
+def standardised(image: ByteImage, unit_mm: float) -> Volume:
+    """Each voxel's deviation from its neighbourhood's mean, in standard deviations."""
+    deviations = image.voxels - _local_mean(image.voxels, image.grid, unit_mm)
+    variances = _local_mean(np.square(deviations), image.grid, unit_mm)
+    deviations /= np.sqrt(variances + np.float32(_NOISE**2))
+    return Volume(deviations, image.grid)
+
+
+def _local_mean(voxels: np.ndarray, grid: Grid, unit_mm: float) -> np.ndarray:
+    """Nearly a Gaussian, most of which is applied on a coarser grid."""
+    sigma_mm = _WINDOW_UNITS * unit_mm
+    coarse = grid.coarsened(sigma_mm / 1.5)
+    blurred = gaussian(rescale(voxels, grid, coarse), 0.8 * sigma_mm / coarse.spacing_mm)
+    return rescale(blurred, coarse, grid)
 
 
 @kernel

@@ -97,17 +97,15 @@ class _Stage:
         self._searched = Grid.regular(
             padded.shape + 2 * radius, voxel_mm, grid.origin_mm - radius * voxel_mm
         )
-        self._comparer = CellComparer(
-            self_similarity(rescale_scan(target, padded), intensity=same_contrast), cell, radius
-        )
+        descriptors = self_similarity(rescale_scan(target, padded), intensity=same_contrast)
+        self._comparer = CellComparer(descriptors, cell, radius)
         cell_sizes = self._cells.spacing_mm / (spacing_mm * level.cell)
         self._penalties = level.regularisation * (voxel_mm / spacing_mm / cell_sizes[:, None]) ** 2
         self._smoothing, self._voxel_mm = level.smoothing / cell_sizes, voxel_mm.astype(np.float32)
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
-        moving = self_similarity(
-            warp_scan(source, self._searched, warp), intensity=self._same_contrast
-        )
+        moved = warp_scan(source, self._searched, warp)
+        moving = self_similarity(moved, intensity=self._same_contrast)
         weights = warp_labels(focus, self._cells, warp, outside=0).voxels.astype(np.float32) / 255
         shifts = smooth_shifts(self._comparer.costs(moving, weights), self._penalties)
         shifts = gaussian(shifts * self._voxel_mm, self._smoothing)
@@ -115,7 +113,7 @@ class _Stage:
 
 
 class CellComparer:
-    """The target's descriptors cut into cells, ready to be compared at every shift within a radius."""
+    """The target's descriptors cut into cells, to be compared at every shift within a radius."""
 
     def __init__(self, target: np.ndarray, cell: np.ndarray, radius: np.ndarray) -> None:
         pairs = np.indices(cell.tolist())[..., ::2].reshape(3, -1).T

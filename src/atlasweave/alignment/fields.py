@@ -80,7 +80,7 @@ def _edge(shifts: np.ndarray, first: tuple, last: tuple, axis: int, spacing: np.
 @inlined
 def _corners(
     shifts: np.ndarray, i: int, j: int, k: int, spacing: np.ndarray
-) -> tuple[float, float]:
+) -> tuple[np.float32, np.float32]:
     """The least and the mean determinant of the eight cells that meet at a node."""
     ni, nj, nk, _ = shifts.shape
     at = i, j, k
@@ -102,7 +102,7 @@ def _corners(
             for z in zs:
                 determinant = _triple(x, y, z)
                 least, total = min(least, determinant), total + determinant
-    return least, total / 8
+    return least, total / np.float32(8)
 
 
 @kernel

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 
 from atlasweave.api.common import PathLike, Progress, as_source, checked_seed, working
 from atlasweave.formats.scans import ReadOptions, Source
-from atlasweave.matching.match import PRESETS, Match
+from atlasweave.matching.match import Match
+from atlasweave.matching.options import PRESETS
 from atlasweave.methods.registry import DEFAULT_PRESET, choose_options
 from atlasweave.workflows.match import match as match_files
 

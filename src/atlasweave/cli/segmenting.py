@@ -18,7 +18,7 @@ from atlasweave.methods.registry import (
     presets_of,
 )
 lazy from atlasweave.api.results import Segmentations
-lazy from atlasweave.matching.match import PRESETS as MATCH_PRESETS
+lazy from atlasweave.matching.options import PRESETS as MATCH_PRESETS
 
 _PER_SCAN = "For several scans, a folder of files named after them."
 

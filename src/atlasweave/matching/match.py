@@ -6,24 +6,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from atlasweave.alignment.affine import is_mirrored
+from atlasweave.alignment.fields import inverse, inverse_points, jacobian
 from atlasweave.alignment.intensity_affine import covered
 from atlasweave.formats.labels import LoadedLabels, label_ids
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.orientation import Orientation
-from atlasweave.image.resample import rescale, warp_labels, warp_scan
-from atlasweave.image.volumes import LabelMap, Scan
+from atlasweave.image.resample import Warp, rescale, warp_labels, warp_scan
+from atlasweave.image.volumes import LabelMap, Scan, Volume
 from atlasweave.library.atlas import to_indices
-from atlasweave.matching.pairing import MatchOptions, Pairing
-
-PRESETS = {
-    "default": MatchOptions(),
-    "paper": MatchOptions(deformable=False, supervoxels=2000, trees=5),
-    "thorough": MatchOptions(mutual=True, scales=3),
-}
+from atlasweave.matching.pairing import Pairing
 
 _LEAST_AGREEMENT = 0.02
 _FIELD_STEPS_PER_MM = 64
+"""For voxels of 1 mm or more. Smaller ones get finer steps."""
+_JACOBIAN_STEPS = 256
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,17 +45,23 @@ class Match:
 
     @property
     def doubts(self) -> tuple[str, ...]:
-        if self.agreement >= _LEAST_AGREEMENT:
-            return ()
-        return (
-            f"{self.source.name} and {self.target.name} seem to have nothing in common (agreement "
-            f"{self.agreement:.2f}). Check that they show the same anatomy in the same modality.",
-        )
+        names = f"{self.source.name} and {self.target.name}"
+        if self.agreement < _LEAST_AGREEMENT:
+            return (
+                f"{names} seem to have nothing in common (agreement {self.agreement:.2f}). "
+                "Check that they show the same anatomy.",
+            )
+        if is_mirrored(self.affine):
+            return (
+                f"{names} are mirror images, so one header has left and right exchanged, or the "
+                "slices reversed. The mapping follows the anatomy, and its Jacobian is negative.",
+            )
+        return ()
 
     @property
     def notes(self) -> tuple[str, ...]:
         read = self.source, self.target, self.source_labels
-        return tuple(f"{own.name}: {note}" for own in read if own for note in own.notes)
+        return tuple(f"{file.name}: {note}" for file in read if file for note in file.notes)
 
     @property
     def landmarks(self) -> dict[str, np.ndarray]:
@@ -82,30 +86,30 @@ class Match:
         return transform_points(np.linalg.inv(there.from_world), moved)
 
     def to_target(self, points_mm: ArrayLike) -> np.ndarray:
-        """The inverse of `to_source`, by damped fixed-point iteration."""
-        (there, here), warp = self._frames, self.pairing.warp
-        points = goal = transform_points(np.linalg.inv(warp.affine) @ there.from_world, points_mm)
-        for _ in range(100):
-            points = points + (goal - points - warp.shifts_at(points)) / 3
+        """The inverse of `to_source`."""
+        there, here = self._frames
+        points = inverse_points(self.pairing.warp, transform_points(there.from_world, points_mm))
         return transform_points(np.linalg.inv(here.from_world), points)
 
     def field(self) -> np.ndarray:
         """At each target voxel, the source point less the target point, shaped (I, J, K, 3)."""
+        there, here = self._frames
+        return _displacements(self.pairing.warp, self.target.scan.grid, here, there)
+
+    def inverse_field(self) -> np.ndarray:
+        """At each source voxel, the target point less the source point."""
         (there, here), warp = self._frames, self.pairing.warp
-        grid = self.target.scan.grid
-        turn = (np.linalg.inv(there.from_world) @ warp.affine)[:3, :3]
-        linear = ((self._in_world(warp.affine) - np.eye(4)) @ grid.affine).astype(np.float32)
-        i, j, k = np.indices(grid.shape, np.float32, sparse=True)
-        result = np.empty((*grid.shape, 3), np.float32, order="F")
-        for axis, (a, b, c, offset) in enumerate(linear[:3]):
-            shifts = rescale(
-                (warp.shifts_mm @ turn[axis]).astype(np.float32), warp.shift_grid, here.grid
-            )
-            np.add(here.turn_back(shifts), a * i + b * j + offset, out=result[..., axis])
-            result[..., axis] += c * k
-        # Rounded, because digits that mean nothing would double the file and the time to write it.
-        result *= _FIELD_STEPS_PER_MM
-        return np.divide(np.rint(result, out=result), _FIELD_STEPS_PER_MM, out=result)
+        nodes = there.grid.coarsened(float(warp.shift_grid.spacing_mm.min()))
+        backwards = (
+            inverse(warp, nodes) if warp.shifts_mm.any() else Warp(np.linalg.inv(warp.affine))
+        )
+        return _displacements(backwards, self.source.scan.grid, there, here)
+
+    def jacobian(self) -> Volume:
+        """At each target voxel, the source's volume for a unit of the target's."""
+        here, warp = self._frames[1], self.pairing.warp
+        voxels = rescale(jacobian(warp), warp.shift_grid, here.grid)
+        return Volume(here.turn_back(_rounded(voxels, _JACOBIAN_STEPS)), self.target.scan.grid)
 
     def warped(self) -> Scan:
         """The source's intensities. Where it has none, its lowest value stands in."""
@@ -126,9 +130,11 @@ class Match:
             strict=True,
         )
         maps = []
-        for loaded, orientation, ballot in sides:
-            own = ballot.supervoxels
-            numbers = warp_labels(LabelMap(own.indices + 1, own.grid), orientation.grid, outside=0)
+        for loaded, orientation, side in sides:
+            found = side.supervoxels
+            numbers = warp_labels(
+                LabelMap(found.indices + 1, found.grid), orientation.grid, outside=0
+            )
             maps.append(LabelMap(orientation.turn_back(numbers.voxels), loaded.scan.grid))
         return maps[0], maps[1]
 
@@ -159,13 +165,34 @@ class Match:
 
     @property
     def _regular_grid(self) -> Grid:
-        """The target's upright grid or, if that is sheared, a regular one around it."""
+        """The target's canonical grid or, if that is sheared, a regular one around it."""
         grid = self._frames[1].grid
         return grid if grid.is_regular else grid.with_spacing(grid.spacing_mm)
 
     def _in_world(self, affine: np.ndarray) -> np.ndarray:
         there, here = self._frames
         return np.linalg.inv(there.from_world) @ affine @ here.from_world
+
+
+def _displacements(warp: Warp, grid: Grid, start: Orientation, end: Orientation) -> np.ndarray:
+    """A warp between two canonical frames, in RAS mm at each voxel of the first scan's `grid`."""
+    to_world = np.linalg.inv(end.from_world) @ warp.affine
+    linear = ((to_world @ start.from_world - np.eye(4)) @ grid.affine).astype(np.float32)
+    i, j, k = np.indices(grid.shape, np.float32, sparse=True)
+    result = np.empty((*grid.shape, 3), np.float32, order="F")
+    for axis, (a, b, c, offset) in enumerate(linear[:3]):
+        component = warp.shifts_mm @ to_world[axis, :3].astype(np.float32)
+        shifts = rescale(component, warp.shift_grid, start.grid)
+        np.add(start.turn_back(shifts), a * i + b * j + offset, out=result[..., axis])
+        result[..., axis] += c * k
+    finest_mm = min(float(grid.spacing_mm.min()), 1)
+    return _rounded(result, _FIELD_STEPS_PER_MM * 2 ** int(np.ceil(-np.log2(finest_mm) - 0.01)))
+
+
+def _rounded(values: np.ndarray, steps: int) -> np.ndarray:
+    """In place. Digits that mean nothing would double a file, and the time to write it."""
+    values *= steps
+    return np.divide(np.rint(values, out=values), steps, out=values)
 
 
 def canonical_indices(labels: LabelMap, orientation: Orientation) -> tuple[np.ndarray, LabelMap]:

@@ -22,16 +22,16 @@ def draw_matches(pairing: Pairing) -> Image.Image:
     lit = target.informative
     weights = matches.confidence[lit, 0] + 1e-9
     centre_mm = np.average(target.supervoxels.centres_mm[lit], axis=0, weights=weights)
-    pixels_per_mm = _SIDE / max(own.scan.grid.extent_mm.max() for own in (source, target))
+    pixels_per_mm = _SIDE / max(found.scan.grid.extent_mm.max() for found in (source, target))
 
     picture = Image.new("RGB", (3 * _SIDE, 2 * _SIDE))
     rows = (
         ("source", source, palette, pairing.warp.apply(centre_mm)),
         ("target", target, matched, centre_mm),
     )
-    for row, (name, ballot, colours, point_mm) in enumerate(rows):
+    for row, (name, side, colours, point_mm) in enumerate(rows):
         for axis, plane in enumerate(_PLANES):
-            panel = _panel(ballot, colours, axis, point_mm, pixels_per_mm)
+            panel = _panel(side, colours, axis, point_mm, pixels_per_mm)
             left, top = axis * _SIDE, row * _SIDE
             picture.paste(
                 panel, (left + (_SIDE - panel.width) // 2, top + (_SIDE - panel.height) // 2)
@@ -48,16 +48,16 @@ def draw_matches(pairing: Pairing) -> Image.Image:
 
 
 def _panel(
-    ballot: TargetSupervoxels,
+    side: TargetSupervoxels,
     colours: np.ndarray,
     axis: int,
     point_mm: np.ndarray,
     pixels_per_mm: float,
 ) -> Image.Image:
-    grid = ballot.scan.grid
+    grid = side.scan.grid
     at = round(grid.to_index(point_mm)[axis])
-    grey = ballot.scan.voxels.take(at, axis, mode="clip")[..., None]
-    tint = colours[ballot.supervoxels.indices.take(at, axis, mode="clip")]
+    grey = side.scan.voxels.take(at, axis, mode="clip")[..., None]
+    tint = colours[side.supervoxels.indices.take(at, axis, mode="clip")]
     pixels = np.where(np.isnan(tint) | (grey <= _AIR), grey, 0.45 * grey + 0.55 * tint).astype(
         np.uint8
     )

@@ -9,8 +9,9 @@ from atlasweave.formats.tables import write_csv
 from atlasweave.formats.transforms import write_affine, write_field
 from atlasweave.formats.writing import write_labels, write_scan
 from atlasweave.image.target import Target
-from atlasweave.matching.match import PRESETS, Match, canonical_indices
-from atlasweave.matching.pairing import MatchOptions, pair
+from atlasweave.matching.match import Match, canonical_indices
+from atlasweave.matching.options import PRESETS, MatchOptions
+from atlasweave.matching.pairing import pair
 from atlasweave.report.match_picture import draw_matches
 from atlasweave.results.folder import publishing
 from atlasweave.runtime.threads import thread_map
@@ -19,6 +20,8 @@ _DEFAULT_OPTIONS = PRESETS["default"]
 _FILES = (
     "affine.tfm",
     "field.nii.gz",
+    "inverse-field.nii.gz",
+    "jacobian.nii.gz",
     "warped.nii.gz",
     "matches.csv",
     "matches.png",
@@ -46,7 +49,7 @@ def match(
     overwrite: bool = False,
 ) -> Match:
     """Match two scans, and write every result into `output` if it is given."""
-    there, here = thread_map(lambda own: read_scan(own, read), (source, target))
+    there, here = thread_map(lambda scan: read_scan(scan, read), (source, target))
     carried = None if labels is None else read_labels(labels, read, on=there)
     points = read_landmarks(landmarks) if landmarks else {}
 
@@ -67,21 +70,27 @@ def match(
 
 
 def _write(found: Match, folder: Path, landmarks_name: str) -> None:
-    affine, shifts, warped, table, picture, *maps = (folder / name for name in _FILES)
+    paths = (folder / name for name in _FILES)
+    affine, forward, backward, jacobian, warped, table, picture, *maps = paths
 
     def write_small_files() -> None:
         write_affine(affine, found.affine)
         write_scan(warped, found.warped().voxels, found.target)
         write_csv(table, _COLUMNS, found.rows())
         draw_matches(found.pairing).save(picture)
-        for path, own, like in zip(
+        for path, numbers, like in zip(
             maps, found.supervoxels(), (found.source, found.target), strict=True
         ):
-            write_labels(path, own, like)
+            write_labels(path, numbers, like)
         if carried := found.labels:
             write_labels(folder / _LABELS_FILE, carried, found.target)
         if found.source_landmarks:
             write_landmarks(folder / landmarks_name, found.landmarks)
 
-    jobs = write_small_files, lambda: write_field(shifts, found.field(), found.target.scan.grid)
+    jobs = (
+        lambda: write_field(backward, found.inverse_field(), found.source.scan.grid),
+        lambda: write_field(forward, found.field(), found.target.scan.grid),
+        write_small_files,
+        lambda: write_scan(jacobian, found.jacobian().voxels, found.target),
+    )
     thread_map(lambda job: job(), jobs)

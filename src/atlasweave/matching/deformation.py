@@ -1,0 +1,93 @@
+"""From an affine between two scans to a fine warp without folds."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from atlasweave.alignment.continuous import ContinuousLevel, standardised
+from atlasweave.alignment.deformable import LEVELS, Aligner, Level
+from atlasweave.alignment.descriptors import dissimilarity, self_similarity
+from atlasweave.alignment.fields import unfolded
+from atlasweave.alignment.symmetric import align_symmetrically
+from atlasweave.image.grid import Box, bounding_box, transform_points
+from atlasweave.image.resample import Warp, rescale_scan, warp_labels, warp_scan
+from atlasweave.image.volumes import ByteImage, LabelMap
+from atlasweave.runtime.threads import thread_map
+
+_COARSE, _MEDIUM = Level(2.4, 3, 4, smoothing=0.5), Level(1.4, 3, 4, smoothing=0.5)
+_SYMMETRIC_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, Level(0.85, cell=4, radius=3)
+_FINE_LEVELS: list[Level | ContinuousLevel] = [LEVELS[-1], ContinuousLevel(0.7, cell=2, steps=4)]
+_FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=4)
+_FINEST_GAIN = 1.15
+"""The finest level runs only where the scans have at least this much more detail to give."""
+
+
+@dataclass(frozen=True)
+class Likeness:
+    """Of two scans that are roughly aligned."""
+
+    mismatch: float
+    """The mean difference of their self-similarity descriptors, whatever their contrasts."""
+    correlation: float
+    """The mean local correlation of their intensities."""
+
+
+@dataclass(frozen=True, eq=False)
+class ImagePair:
+    target: ByteImage
+    source: ByteImage
+    focus: LabelMap
+    """Weighs each place in the source, from 0 to 255."""
+    spacing_mm: float
+
+    def likeness(self, affine: np.ndarray) -> Likeness:
+        """After a quick alignment that ignores contrast."""
+        level, spacing_mm = LEVELS[1], self.spacing_mm
+        if not (images := self._cropped(affine, level.voxel)):
+            return Likeness(np.inf, 0)
+        target, source = images
+        aligner = Aligner(target, spacing_mm, LEVELS[:2], same_contrast=False)
+        warp = aligner.align(source, Warp(affine), focus=self.focus)
+        both = target, warp_scan(source, target.grid, warp)
+        fixed, moved = (standardised(image, level.voxel * spacing_mm).voxels for image in both)
+        weights = warp_labels(self.focus, target.grid, warp, outside=0).voxels + 1e-6
+        correlation = np.vdot(weights * fixed, moved) / np.sqrt(
+            np.vdot(weights * fixed, fixed) * np.vdot(weights * moved, moved) + 1e-9
+        )
+        # Empty space matches empty space in any pose.
+        weights *= np.abs(fixed) + np.abs(moved) + 1e-6
+        differences = dissimilarity(*(self_similarity(image, intensity=False) for image in both))
+        return Likeness(float(np.average(differences, weights=weights)), float(correlation))
+
+    def deformed(self, affine: np.ndarray, *, same_contrast: bool) -> Warp:
+        if not (images := self._cropped(affine, _FINEST_LEVEL.voxel)):
+            return Warp(affine)
+        (target, source), spacing_mm, levels = images, self.spacing_mm, list(_FINE_LEVELS)
+        if _FINEST_GAIN * target.grid.spacing_mm.min() < levels[-1].voxel * spacing_mm:
+            levels.append(_FINEST_LEVEL)
+        fixed, moving = self._shrunk(images, _SYMMETRIC_LEVELS[-1].voxel)
+        moving = moving.crop(self._focus_box(moving, np.eye(4)) or moving.grid.whole)
+        warp = align_symmetrically(
+            fixed,
+            moving,
+            affine,
+            self.focus,
+            spacing_mm,
+            _SYMMETRIC_LEVELS,
+            same_contrast=same_contrast,
+        )
+        aligner = Aligner(target, spacing_mm, levels, same_contrast=same_contrast)
+        return unfolded(aligner.align(source, warp, focus=self.focus))
+
+    def _cropped(self, affine: np.ndarray, voxel: float) -> list[ByteImage] | None:
+        """The target around the focus, and the source. None if the focus is out of view."""
+        box = self._focus_box(self.target, np.linalg.inv(affine))
+        return self._shrunk([self.target.crop(box), self.source], voxel) if box else None
+
+    def _focus_box(self, image: ByteImage, from_source: np.ndarray) -> Box | None:
+        region = self.focus.grid.crop(bounding_box(self.focus.voxels) or self.focus.grid.whole)
+        return image.grid.box_around(transform_points(from_source, region.corners_mm))
+
+    def _shrunk(self, images: list[ByteImage], voxel: float) -> list[ByteImage]:
+        voxel_mm = voxel * self.spacing_mm
+        return thread_map(lambda image: rescale_scan(image, image.grid.coarsened(voxel_mm)), images)
