@@ -15,9 +15,9 @@ from atlasweave.image.resample import Warp, rescale, rescale_scan, warp_labels, 
 from atlasweave.image.volumes import ByteImage, LabelMap, Volume
 from atlasweave.runtime.kernels import kernel
 
-_WINDOW_UNITS = 4
+_WINDOW_UNITS = 8
 """The sigma of the neighbourhood that standardises a voxel."""
-_NOISE = 12
+_NOISE = 20
 """In grey levels. Fainter structure is not scaled up."""
 _ROBUSTNESS = 0.4
 """Differences above this many standard deviations count linearly, and smaller ones squared."""

@@ -10,7 +10,7 @@ from atlasweave.image.resample import Warp, vector_at
 from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.threads import chunks, thread_map
 
-_LEAST_JACOBIAN = 0.03
+_LEAST_JACOBIAN = 0.01
 """At the corners of a cell. The margin keeps its inside, and a rounded field, from folding."""
 _LOCAL_ROUNDS = 60
 _TOLERANCE_MM = 1e-3

@@ -16,8 +16,12 @@ from atlasweave.runtime.threads import thread_map
 
 _COARSE, _MEDIUM = Level(2.4, 3, 4, smoothing=0.5), Level(1.4, 3, 4, smoothing=0.5)
 _SYMMETRIC_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, Level(0.85, cell=4, radius=3)
-_FINE_LEVELS: list[Level | ContinuousLevel] = [LEVELS[-1], ContinuousLevel(0.7, cell=2, steps=4)]
-_FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=4)
+_FINE_LEVELS: list[Level | ContinuousLevel] = [
+    ContinuousLevel(1, cell=2, steps=4),
+    LEVELS[-1],
+    ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
+]
+_FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=5, regularisation=0.6, elasticity=0.1)
 _FINEST_GAIN = 1.15
 """The finest level runs only where the scans have at least this much more detail to give."""
 
