@@ -1,6 +1,6 @@
-"""Discrete deformable alignment.
+"""Deformable alignment, from coarse to fine.
 
-Each level cuts the target into cells, tries every shift of each cell within a radius, and lets
+Each discrete level cuts the target into cells, tries every shift of each cell within a radius, and lets
 the cells agree on a smooth field.
 """
 
@@ -41,11 +41,11 @@ class Level:
         return _Stage(target, spacing_mm * self.voxel, self, same_contrast)
 
 
-LEVELS = (
+LEVELS: tuple[Level | ContinuousLevel, ...] = (
     Level(2.4, cell=4, radius=4, smoothing=0.5),
     Level(1.4, cell=4, radius=3, smoothing=0.5),
     Level(0.85, cell=4, radius=2),
-    Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
+    ContinuousLevel(0.7, cell=2, steps=3, regularisation=0.3),
 )
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasweave.alignment.affine import is_mirrored
 from atlasweave.alignment.continuous import ContinuousLevel, standardised
 from atlasweave.alignment.deformable import LEVELS, Aligner, Level
 from atlasweave.alignment.descriptors import dissimilarity, self_similarity
@@ -18,22 +19,30 @@ _COARSE, _MEDIUM = Level(2.4, 3, 4, smoothing=0.5), Level(1.4, 3, 4, smoothing=0
 _SYMMETRIC_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, Level(0.85, cell=4, radius=3)
 _FINE_LEVELS: list[Level | ContinuousLevel] = [
     ContinuousLevel(1, cell=2, steps=4),
-    LEVELS[-1],
+    Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
     ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
 ]
 _FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=5, regularisation=0.6, elasticity=0.1)
+_MIRROR_PENALTY = 1.08
+"""Of a symmetric anatomy, a mirror image fits as well to within this."""
 _FINEST_GAIN = 1.15
 """The finest level runs only where the scans have at least this much more detail to give."""
 
 
-@dataclass(frozen=True)
-class Likeness:
-    """Of two scans that are roughly aligned."""
+@dataclass(frozen=True, eq=False)
+class RoughFit:
+    """A quick alignment that ignores contrast, and how alike it leaves the scans."""
 
+    warp: Warp
     mismatch: float
-    """The mean difference of their self-similarity descriptors, whatever their contrasts."""
+    """The mean difference of their self-similarity descriptors."""
     correlation: float
     """The mean local correlation of their intensities."""
+
+    @property
+    def cost(self) -> float:
+        cost = self.mismatch * (1 - abs(self.correlation) / 2)
+        return cost * _MIRROR_PENALTY if is_mirrored(self.warp.affine) else cost
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,11 +53,10 @@ class ImagePair:
     """Weighs each place in the source, from 0 to 255."""
     spacing_mm: float
 
-    def likeness(self, affine: np.ndarray) -> Likeness:
-        """After a quick alignment that ignores contrast."""
+    def rough_fit(self, affine: np.ndarray) -> RoughFit:
         level, spacing_mm = LEVELS[1], self.spacing_mm
         if not (images := self._cropped(affine, level.voxel)):
-            return Likeness(np.inf, 0)
+            return RoughFit(Warp(affine), np.inf, 0)
         target, source = images
         aligner = Aligner(target, spacing_mm, LEVELS[:2], same_contrast=False)
         warp = aligner.align(source, Warp(affine), focus=self.focus)
@@ -61,7 +69,7 @@ class ImagePair:
         # Empty space matches empty space in any pose.
         weights *= np.abs(fixed) + np.abs(moved) + 1e-6
         differences = dissimilarity(*(self_similarity(image, intensity=False) for image in both))
-        return Likeness(float(np.average(differences, weights=weights)), float(correlation))
+        return RoughFit(warp, float(np.average(differences, weights=weights)), float(correlation))
 
     def deformed(self, affine: np.ndarray, *, same_contrast: bool) -> Warp:
         if not (images := self._cropped(affine, _FINEST_LEVEL.voxel)):

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from atlasweave.alignment.affine import Model, Pairs, fit_affine, fit_robustly
+from atlasweave.alignment.affine import Model, Pairs, fit_affine, fit_robustly, is_mirrored
 from atlasweave.correspondence.matches import Matches
 from atlasweave.image.grid import bounding_box
 from atlasweave.image.modality import is_hounsfield
@@ -16,13 +16,15 @@ from atlasweave.library.settings import Settings
 from atlasweave.localisation.poses import slice_axes
 from atlasweave.localisation.voting import Scale, TargetSupervoxels, coarse_scan
 from atlasweave.matching.contrast import detailed_bytes, edge_strength, hounsfield_window
-from atlasweave.matching.deformation import ImagePair
+from atlasweave.matching.deformation import ImagePair, RoughFit
 from atlasweave.matching.options import MatchOptions
-from atlasweave.matching.votes import Voters
+from atlasweave.matching.votes import Vote, Voters
 from atlasweave.runtime.progress import report
 
 _SAME_CONTRAST = 0.35
 """The least local correlation of two aligned scans of one kind."""
+_CONVINCING = 0.55
+"""No wrong start was seen to reach this correlation."""
 _UNLABELLED_REGION = 0.7
 """Of the source's side."""
 
@@ -60,29 +62,42 @@ def pair(
     moving, fixed = detailed_bytes(scans, each)
     voters = voters_on(coarse)
     report("Matching", 1, 3)
-    vote = voters.search(tilt, axes)
     focus = LabelMap(np.round(255 * voters.region).astype(np.uint16), coarse[0].grid)
     images = ImagePair(fixed, moving, focus, settings.medium_mm)
-    likeness = images.likeness(vote.affine)
-    if likeness.correlation < _SAME_CONTRAST:
+    vote, fit = _best_start(images, voters, voters.starts(tilt, axes))
+    if fit.correlation < _SAME_CONTRAST:
         # The forest's features are intensities, so it tries again on edges.
         voters = voters_on([edge_strength(image) for image in coarse])
         by_headers = target.orientation.from_world @ np.linalg.inv(source.orientation.from_world)
-        others = voters.search(tilt, axes), voters.vote_from(by_headers)
-        rivals = [(vote, likeness), *((other, images.likeness(other.affine)) for other in others)]
-        vote, likeness = min(rivals, key=lambda rival: rival[1].mismatch)
+        by_edges = _best_start(images, voters, [by_headers, *voters.starts(tilt, axes)])
+        vote, fit = min((vote, fit), by_edges, key=lambda found: found[1].cost)
     report("Matching", 2, 3)
 
     warp = Warp(vote.affine)
     if options.deformable:
         is_one_modality = is_hounsfield(source.scan) == is_hounsfield(target.scan)
-        same_contrast = is_one_modality and likeness.correlation >= _SAME_CONTRAST
-        warp = images.deformed(vote.affine, same_contrast=same_contrast)
+        start = _linear_part(fit.warp, coarse[1], focus, "affine", settings)
+        warp = images.deformed(
+            start, same_contrast=is_one_modality and fit.correlation >= _SAME_CONTRAST
+        )
     affine = _linear_part(warp, coarse[1], focus, options.model, settings)
     report("Matching", 3, 3)
     there, here = replace(vote.source, scan=coarse[0]), replace(vote.target, scan=coarse[1])
     warp = warp if options.deformable else Warp(affine)
     return Pairing(there, here, vote.matches, affine, warp, vote.agreement)
+
+
+def _best_start(
+    images: ImagePair, voters: Voters, starts: list[np.ndarray]
+) -> tuple[Vote, RoughFit]:
+    """Multi-start selection, which ends early at a convincing fit."""
+    tried = []
+    for start in starts:
+        vote = voters.vote_from(start)
+        tried.append((vote, fit := images.rough_fit(vote.affine)))
+        if abs(fit.correlation) > _CONVINCING and not is_mirrored(vote.affine):
+            break
+    return min(tried, key=lambda found: found[1].cost)
 
 
 def _configure(

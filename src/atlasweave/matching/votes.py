@@ -11,6 +11,7 @@ from atlasweave.localisation.voting import TargetSupervoxels, encode, focus_of
 from atlasweave.matching.options import MatchOptions
 
 _KEPT = 8
+_MOST_STARTS, _RIVAL_SHARE = 4, 0.5
 _FOCUS_BEYOND_LABELS = 0.5
 """Unlabelled tissue keeps a say: with one forest, the labelled region alone can mislead."""
 
@@ -45,9 +46,11 @@ class Voters:
             self._focus = np.maximum(self.region, _FOCUS_BEYOND_LABELS * self._focus)
         self._encoding = encode(source.scan, source.supervoxels, self._focus, source.scale, seed)
 
-    def search(self, tilt: np.ndarray, slice_axes: tuple[int, int] | None) -> Vote:
-        best = search_poses(self._target, [self._encoding], tilt, slice_axes)[0]
-        return self.vote_from(best.affine)
+    def starts(self, tilt: np.ndarray, slice_axes: tuple[int, int] | None) -> list[np.ndarray]:
+        """The likeliest few affines for `vote_from`, best first."""
+        found = search_poses(self._target, [self._encoding], tilt, slice_axes)
+        close = [pose for pose in found if pose.support > _RIVAL_SHARE * found[0].support]
+        return [pose.affine for pose in close[:_MOST_STARTS] or found[:1]]
 
     def vote_from(self, forward: np.ndarray) -> Vote:
         """`forward` takes the source's mm to the target's, roughly."""
