@@ -1,6 +1,6 @@
 """Deformable alignment, from coarse to fine.
 
-Each discrete level cuts the target into cells, tries every shift of each cell within a radius, and lets
+A discrete level cuts the target into cells, tries every shift of each within a radius, and lets
 the cells agree on a smooth field.
 """
 

@@ -1,6 +1,7 @@
 """From an affine between two scans to a fine warp without folds."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -54,10 +55,10 @@ class ImagePair:
     spacing_mm: float
 
     def rough_fit(self, affine: np.ndarray) -> RoughFit:
-        level, spacing_mm = LEVELS[1], self.spacing_mm
-        if not (images := self._cropped(affine, level.voxel)):
+        level, spacing_mm, (target, source) = LEVELS[1], self.spacing_mm, self._rough_images
+        if not (box := self._focus_box(target, np.linalg.inv(affine))):
             return RoughFit(Warp(affine), np.inf, 0)
-        target, source = images
+        target = target.crop(box)
         aligner = Aligner(target, spacing_mm, LEVELS[:2], same_contrast=False)
         warp = aligner.align(source, Warp(affine), focus=self.focus)
         both = target, warp_scan(source, target.grid, warp)
@@ -72,8 +73,9 @@ class ImagePair:
         return RoughFit(warp, float(np.average(differences, weights=weights)), float(correlation))
 
     def deformed(self, affine: np.ndarray, *, same_contrast: bool) -> Warp:
-        if not (images := self._cropped(affine, _FINEST_LEVEL.voxel)):
+        if not (box := self._focus_box(self.target, np.linalg.inv(affine))):
             return Warp(affine)
+        images = self._shrunk([self.target.crop(box), self.source], _FINEST_LEVEL.voxel)
         (target, source), spacing_mm, levels = images, self.spacing_mm, list(_FINE_LEVELS)
         if _FINEST_GAIN * target.grid.spacing_mm.min() < levels[-1].voxel * spacing_mm:
             levels.append(_FINEST_LEVEL)
@@ -91,10 +93,9 @@ class ImagePair:
         aligner = Aligner(target, spacing_mm, levels, same_contrast=same_contrast)
         return unfolded(aligner.align(source, warp, focus=self.focus))
 
-    def _cropped(self, affine: np.ndarray, voxel: float) -> list[ByteImage] | None:
-        """The target around the focus, and the source. None if the focus is out of view."""
-        box = self._focus_box(self.target, np.linalg.inv(affine))
-        return self._shrunk([self.target.crop(box), self.source], voxel) if box else None
+    @cached_property
+    def _rough_images(self) -> list[ByteImage]:
+        return self._shrunk([self.target, self.source], LEVELS[1].voxel)
 
     def _focus_box(self, image: ByteImage, from_source: np.ndarray) -> Box | None:
         region = self.focus.grid.crop(bounding_box(self.focus.voxels) or self.focus.grid.whole)

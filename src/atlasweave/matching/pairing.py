@@ -25,6 +25,7 @@ _SAME_CONTRAST = 0.35
 """The least local correlation of two aligned scans of one kind."""
 _CONVINCING = 0.55
 """No wrong start was seen to reach this correlation."""
+_MOST_REFITS, _SETTLED = 6, 0.025
 _UNLABELLED_REGION = 0.7
 """Of the source's side."""
 
@@ -76,7 +77,7 @@ def pair(
     warp = Warp(vote.affine)
     if options.deformable:
         is_one_modality = is_hounsfield(source.scan) == is_hounsfield(target.scan)
-        start = _linear_part(fit.warp, coarse[1], focus, "affine", settings)
+        start = _refitted(images, fit, coarse[1], settings)
         warp = images.deformed(
             start, same_contrast=is_one_modality and fit.correlation >= _SAME_CONTRAST
         )
@@ -98,6 +99,19 @@ def _best_start(
         if abs(fit.correlation) > _CONVINCING and not is_mirrored(vote.affine):
             break
     return min(tried, key=lambda found: found[1].cost)
+
+
+def _refitted(
+    images: ImagePair, fit: RoughFit, target: ByteImage, settings: Settings
+) -> np.ndarray:
+    """Alternate a rough fit with its nearest affine. Votes understate a difference in size."""
+    affine = _linear_part(fit.warp, target, images.focus, "affine", settings)
+    for _ in range(_MOST_REFITS):
+        if np.abs(affine - fit.warp.affine)[:3, :3].max() < _SETTLED:
+            break
+        fit = images.rough_fit(affine)
+        affine = _linear_part(fit.warp, target, images.focus, "affine", settings)
+    return affine
 
 
 def _configure(
