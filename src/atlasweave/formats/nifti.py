@@ -1,6 +1,5 @@
 """NIfTI, Analyze, MGZ and MINC 1, through nibabel."""
 
-import gzip
 import math
 from collections.abc import Iterator
 from contextvars import ContextVar
@@ -11,6 +10,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+from isal.igzip import IGzipFile
 from nibabel.arrayproxy import ArrayProxy
 from nibabel.openers import ImageOpener
 
@@ -209,7 +209,7 @@ def write_nifti(
     header.set_intent(intent)
     header.set_slope_inter(1, 0)
     zipped = path.name.lower().endswith(".gz")
-    with gzip.GzipFile(path, "wb", compresslevel=1, mtime=0) if zipped else path.open("wb") as file:
+    with IGzipFile(path, "wb", compresslevel=1, mtime=0) if zipped else path.open("wb") as file:
         header.write_to(file)
         file.write(bytes(header.get_data_offset() - file.tell()))
         for index in np.ndindex(voxels.shape[3:][::-1]):

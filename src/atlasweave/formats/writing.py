@@ -1,11 +1,11 @@
 """Volumes out, on the geometry of the scan that they belong to."""
 
-import gzip
 import os
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
+from isal.igzip import IGzipFile
 
 from atlasweave.formats.files import Refusal, ending_of
 from atlasweave.formats.headers.nrrd import nrrd_header
@@ -68,7 +68,7 @@ def _write_nrrd(path: Path, voxels: np.ndarray, like: LoadedScan, tags: dict[str
     grid = units.from_mm(like.scan.grid) if units else like.scan.grid
     with path.open("wb") as file:
         file.write(nrrd_header(voxels, grid, tags, units))
-        with gzip.GzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
+        with IGzipFile("", "wb", compresslevel=1, fileobj=file, mtime=0) as packed:
             for span in slab_spans(grid.shape):
                 slab = voxels[:, :, span].astype(voxels.dtype.newbyteorder("<"), copy=False)
                 packed.write(slab.swapaxes(0, 2).tobytes())

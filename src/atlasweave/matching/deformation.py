@@ -19,7 +19,7 @@ from atlasweave.runtime.threads import thread_map
 _COARSE, _MEDIUM = Level(2.4, 3, 4, smoothing=0.5), Level(1.4, 3, 4, smoothing=0.5)
 _SYMMETRIC_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, Level(0.85, cell=4, radius=3)
 _FINE_LEVELS: list[Level | ContinuousLevel] = [
-    ContinuousLevel(1, cell=2, steps=4),
+    Level(0.7, cell=3, radius=2, regularisation=0.5, smoothing=0.6),
     Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
     ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
 ]

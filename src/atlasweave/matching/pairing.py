@@ -7,7 +7,6 @@ import numpy as np
 from atlasweave.alignment.affine import Model, Pairs, fit_affine, fit_robustly, is_mirrored
 from atlasweave.correspondence.matches import Matches
 from atlasweave.image.grid import bounding_box
-from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.resample import Warp, rescale_scan, warp_labels
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import ByteImage, LabelMap, Scan
@@ -26,6 +25,8 @@ _SAME_CONTRAST = 0.35
 _CONVINCING = 0.55
 """No wrong start was seen to reach this correlation."""
 _MOST_REFITS, _SETTLED = 6, 0.025
+_MOST_EXAMPLES = 12_000
+"""For each tree. More would not improve on what the alignment makes of its votes."""
 _UNLABELLED_REGION = 0.7
 """Of the source's side."""
 
@@ -76,7 +77,7 @@ def pair(
 
     warp = Warp(vote.affine)
     if options.deformable:
-        is_one_modality = is_hounsfield(source.scan) == is_hounsfield(target.scan)
+        is_one_modality = len({side.hounsfield_window is None for side in each}) == 1
         start = _refitted(images, fit, coarse[1], settings)
         warp = images.deformed(
             start, same_contrast=is_one_modality and fit.correlation >= _SAME_CONTRAST
@@ -142,7 +143,9 @@ def _windowing(scan: Scan, settings: Settings) -> Settings:
 
 def _scale(settings: Settings, source: Scan, options: MatchOptions) -> Scale:
     scale = Scale.of(settings)
-    scale = replace(scale, forest=replace(scale.forest, trees=options.trees))
+    examples = min(scale.forest.examples or _MOST_EXAMPLES, _MOST_EXAMPLES)
+    forest = replace(scale.forest, trees=options.trees, examples=examples)
+    scale = replace(scale, forest=forest)
     if not options.supervoxels:
         return scale
     size_mm = float(np.cbrt(source.grid.extent_mm.prod() / options.supervoxels))
