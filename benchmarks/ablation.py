@@ -25,7 +25,7 @@ from atlasweave.methods.auto.leave_one_out import Training, leave_one_out
 from atlasweave.methods.auto.outline import apply_stages, learn_stages
 from atlasweave.methods.auto.regions import fusion_mm
 from atlasweave.runtime.threads import use_threads
-from atlasweave.workflows.build import assemble, checked_dataset, store_cases
+from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
 CASES_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9, 8)}
 VARIANTS = {
@@ -47,7 +47,7 @@ ORGANS = {"spleen": 1, "pancreas": 11}
 
 
 def stage_figures(dataset, folder):
-    library = assemble(*store_cases(checked_dataset(dataset)[0], folder), learned=False)
+    library = assemble(*store_cases(opened_dataset(dataset), folder), learned=False)
     most, voters = CASES_AND_VOTERS[dataset.name]
     default = AutoOptions(atlases=voters, unet=False)
     has_one_grid = fusion_mm(library.settings) == library.settings.fine_mm

@@ -16,7 +16,7 @@ from atlasweave.localisation import locate
 from atlasweave.methods.auto import AutoOptions
 from atlasweave.methods.auto.initial import initial_labelling
 from atlasweave.runtime.threads import thread_map, use_threads
-from atlasweave.workflows.build import assemble, checked_dataset, store_cases
+from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
 CASES = ["Whole scans", "First half of the slices", "Second half", "Libraries of 1 and 3"]
 """Slices are in the upright order: from the feet for CT, and from the base for these hearts."""
@@ -39,14 +39,16 @@ def is_misplaced(library, atlas, half):
 
 
 def figures(dataset, folder):
-    library = assemble(*store_cases(checked_dataset(dataset)[0], folder), learned=False)
+    library = assemble(*store_cases(opened_dataset(dataset), folder), learned=False)
     atlases = library.atlases
 
     def among(atlas, places):
         return replace(library, atlases=tuple(atlases[n % len(atlases)] for n in places)), atlas
 
-    whole = [among(own, range(n + 1, n + len(atlases))) for n, own in enumerate(atlases)]
-    few = [among(own, np.add(n, by)) for n, own in enumerate(atlases) for by in ([7], [3, 9, 14])]
+    whole = [among(atlas, range(n + 1, n + len(atlases))) for n, atlas in enumerate(atlases)]
+    few = [
+        among(atlas, np.add(n, by)) for n, atlas in enumerate(atlases) for by in ([7], [3, 9, 14])
+    ]
     for pairs, half in (whole, None), (whole, 0), (whole, 1), (few, None):
         tasks = [(*pair, half) for pair in pairs]
         with patch.object(locate, "_MOST_CONTENDERS", 1):

@@ -31,7 +31,10 @@ def test_affine_equals_weighted_least_squares(seed):
 @pytest.mark.parametrize("seed", range(5))
 def test_rigid_equals_scipy(seed):
     pairs = noisy_pairs(seed)
-    a, b = (own - np.average(own, 0, pairs.weights) for own in (pairs.matches_mm, pairs.points_mm))
+    a, b = (
+        points - np.average(points, 0, pairs.weights)
+        for points in (pairs.matches_mm, pairs.points_mm)
+    )
     expected = Rotation.align_vectors(a, b, pairs.weights)[0].as_matrix()
     np.testing.assert_allclose(fit_affine(pairs, model="rigid")[:3, :3], expected, atol=1e-6)
 

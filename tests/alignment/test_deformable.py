@@ -10,13 +10,13 @@ from atlasweave.alignment.smooth_shifts import smooth_shifts
 from atlasweave.image.grid import Grid
 from atlasweave.image.offsets import cube_offsets
 from atlasweave.image.resample import Warp, warp_scan
-from atlasweave.image.volumes import Scan
+from atlasweave.image.volumes import ByteImage
 
 
 def texture(shape, spacing_mm=1, seed=0):
     field = ndimage.gaussian_filter(np.random.default_rng(seed).normal(size=shape), 1.5)
     voxels = np.clip(128 + 50 * field / field.std(), 0, 255).astype(np.uint8)
-    return Scan(voxels, Grid.regular(shape, spacing_mm))
+    return ByteImage(voxels, Grid.regular(shape, spacing_mm))
 
 
 def test_descriptors_match_their_definition():
@@ -47,11 +47,11 @@ def test_descriptors_match_their_definition():
 @pytest.mark.parametrize("thick", range(3))
 def test_thick_slices_are_described_alone(thick):
     scan = texture((8, 8, 8), np.insert([1, 1], thick, 8))
-    flipped = Scan(np.flip(scan.voxels, thick), scan.grid)
+    flipped = ByteImage(np.flip(scan.voxels, thick), scan.grid)
     assert np.array_equal(np.flip(self_similarity(flipped), thick), self_similarity(scan))
 
 
-def test_CellComparer_match_a_loop():
+def test_cell_costs_match_a_loop():
     random = np.random.default_rng(0)
     cell, radius = np.array([2, 4, 4]), np.array([1, 2, 1])
     target = random.integers(0, 256, (4, 4, 8, 16), np.uint8)
@@ -87,8 +87,8 @@ def slow_min_marginals(costs, pair):
 
     def heard(chain):
         messages = [np.zeros_like(chain[0])]
-        for own in chain[:-1]:
-            messages.append(((messages[-1] + own)[..., None] + pair).min(axis=-2))
+        for cost in chain[:-1]:
+            messages.append(((messages[-1] + cost)[..., None] + pair).min(axis=-2))
         return np.array(messages)
 
     return costs + heard(costs) + heard(costs[::-1])[::-1]

@@ -31,10 +31,10 @@ def test_a_known_affine_is_recovered(degrees):
 
 
 def test_a_lone_structure_gives_its_shift_and_stretch():
-    own = Moments(np.ones(1), np.zeros((1, 3)), np.diag([25.0, 100, 400])[None])
+    single = Moments(np.ones(1), np.zeros((1, 3)), np.diag([25.0, 100, 400])[None])
     truth = affine_of(np.diag([1.2, 0.8, 1]), (5, 6, 7))
     np.testing.assert_allclose(
-        fit_moments(own, own.moved(truth), regularisation=0.01), truth, atol=0.01
+        fit_moments(single, single.moved(truth), regularisation=0.01), truth, atol=0.01
     )
 
 
@@ -54,7 +54,7 @@ def test_the_common_frame_undoes_each_pose():
     np.testing.assert_allclose(frames[4][:3, :3], np.eye(3), atol=0.02)
 
 
-def test_only_a_thin_stack_is_stiffened():
+def test_only_a_thin_stack_is_regularised_more():
     assert np.all(stack_regularisation(Grid.regular((40, 50, 50), 1), 2) == 2)
     thin = stack_regularisation(Grid.regular((8, 200, 200), (10, 2, 2)), 2)
     assert thin[0].min() == thin[:, 0].min() > 10 and np.all(thin[1:, 1:] == 2)

@@ -160,3 +160,45 @@ def test_unrelated_scans_are_doubted(shape, tmp_path):
     noise = ndimage.gaussian_filter(np.random.default_rng(0).normal(0, 3000, shape), 2)
     (doubt,) = match(in_memory(SCAN), (noise, SCAN.grid.affine), tmp_path).doubts
     assert "nothing in common" in doubt
+
+
+def test_simpleitk_undoes_the_field_with_its_inverse(written):
+    folder, _, _ = written
+    forward, backward = (
+        sitk.DisplacementFieldTransform(sitk.ReadImage(folder / name, sitk.sitkVectorFloat64))
+        for name in ("out/field.nii.gz", "out/inverse-field.nii.gz")
+    )
+    back = [forward.TransformPoint(backward.TransformPoint(p)) for p in (POINTS * LPS).tolist()]
+    assert np.linalg.norm(back - POINTS * LPS, axis=1).mean() < 0.03 * VOXEL_MM
+
+
+def test_the_jacobian_is_the_fields_and_has_no_fold(tmp_path):
+    found = match(in_memory(SCAN), in_memory(OTHER), tmp_path)
+    slopes = np.stack(np.gradient(found.field(), axis=(0, 1, 2)), axis=-1)
+    expected = np.linalg.det(np.eye(3) + slopes @ OTHER.grid.inverse[:3, :3])
+    written = nibabel.load(tmp_path / "jacobian.nii.gz").get_fdata()
+    assert expected.min() > 0 and written.min() > 0
+    assert np.median(np.abs(written / expected - 1)) < 0.05 < expected.std()
+
+
+@pytest.mark.parametrize(
+    "contrast", [lambda v: 3000 - v, lambda v: np.abs(v - np.median(v[v > -500])) * (v > -500)]
+)
+def test_another_contrast_is_matched(contrast):
+    target, truth = moved()
+    found = match(in_memory(SCAN), (contrast(target.voxels), target.grid.affine))
+    assert error_mm(found.to_source, truth).mean() < 0.6 * VOXEL_MM
+
+
+def test_a_header_in_any_pose_is_matched():
+    turn = affine_of(rotation_about(0, 130) @ rotation_about(1, 70), 50)
+    found = match(in_memory(SCAN), (SCAN.voxels, turn @ SCAN.grid.affine))
+    assert error_mm(found.to_source, np.linalg.inv(turn)).mean() < 0.1 * VOXEL_MM
+    assert not found.doubts
+
+
+def test_a_mirrored_header_is_followed_and_reported():
+    mirror = np.diag([-1.0, 1, 1, 1])
+    found = match(in_memory(SCAN), (SCAN.voxels, mirror @ SCAN.grid.affine))
+    assert error_mm(found.to_source, mirror).mean() < 0.1 * VOXEL_MM
+    assert "mirror images" in found.doubts[0]

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -172,7 +173,7 @@ def test_a_look_alike_that_wins_the_forests_vote_loses_once_aligned(cohort, libr
         turned[:3] = rotation_about(0, 120) @ turned[:3]
         middle = np.append(arguments[0].scan.grid.centre_mm, 1)
         turned[:, 3] += middle - turned @ np.linalg.inv(best.affine) @ middle
-        return [best._replace(support=1.2 * best.support, affine=turned), best, *others]
+        return [replace(best, agreement=1.2 * best.agreement, affine=turned), best, *others]
 
     monkeypatch.setattr(locate, "search_poses", misled)
     assert np.mean(list(dice_of(library, cohort[5]).values())) > 0.85

@@ -37,8 +37,8 @@ class Level:
     smoothing: float = 0.4
     """The sigma by which the chosen shifts are smoothed, in cells."""
 
-    def stage(self, target: ByteImage, spacing_mm: float, same_contrast: bool) -> _Stage:
-        return _Stage(target, spacing_mm * self.voxel, self, same_contrast)
+    def stage(self, target: ByteImage, spacing_mm: float, same_contrast: bool) -> DiscreteStage:
+        return DiscreteStage(target, spacing_mm * self.voxel, self, same_contrast)
 
 
 LEVELS: tuple[Level | ContinuousLevel, ...] = (
@@ -81,7 +81,7 @@ class Aligner:
         return warp
 
 
-class _Stage:
+class DiscreteStage:
     def __init__(
         self, target: ByteImage, spacing_mm: float, level: Level, same_contrast: bool
     ) -> None:

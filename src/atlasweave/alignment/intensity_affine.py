@@ -30,8 +30,8 @@ def register_affine(
     starts = [_best_shift(levels[0][0], levels[0][1], pose) for pose in (np.eye(3), *poses)]
     _, affine = max(starts, key=lambda start: start[0])
     prior = affine[:3, :3]
-    for own, other in levels:
-        affine = _descend(own, other, affine, prior)
+    for small_fixed, small_moving in levels:
+        affine = _descend(small_fixed, small_moving, affine, prior)
     return affine
 
 
@@ -66,9 +66,9 @@ def _best_shift(fixed: ByteImage, moving: ByteImage, pose: np.ndarray) -> tuple[
     def spectra(voxels: np.ndarray, mask: np.ndarray) -> list[np.ndarray]:
         return [np.fft.rfftn(mask * voxels.astype(float) ** n, shape, axes) for n in range(3)]
 
-    own, other = spectra(fixed.voxels, np.ones(1)), spectra(turned, seen)
+    here, there = spectra(fixed.voxels, np.ones(1)), spectra(turned, seen)
     count, f, ff, m, mm, fm = (
-        np.fft.irfftn(own[a].conj() * other[b], shape, axes)
+        np.fft.irfftn(here[a].conj() * there[b], shape, axes)
         for a, b in ((0, 0), (1, 0), (2, 0), (0, 1), (0, 2), (1, 1))
     )
     count = np.maximum(count, 1)
@@ -97,17 +97,17 @@ def _descend(
         seen = covered(moving.grid, grid, Warp(affine))
         if not seen.any():
             break
-        own, other = (
+        here, there = (
             (voxels - voxels[seen].mean()) / (voxels[seen].std() + 1)
             for voxels in (fixed.voxels, warp_scan(smooth, grid, Warp(affine)).voxels)
         )
-        slopes = np.stack(np.gradient((own + other) / 2, *grid.spacing_mm), axis=-1)[seen]
+        slopes = np.stack(np.gradient((here + there) / 2, *grid.spacing_mm), axis=-1)[seen]
         jacobian = (slopes[:, :, None] * points[seen.ravel(), None]).reshape(-1, 12)
         strain = np.pad(np.linalg.solve(affine[:3, :3], prior) - np.eye(3), ((0, 0), (0, 1)))
         weights = len(jacobian) * (pull + 1e-9)
         step = np.linalg.solve(
             jacobian.T @ jacobian + np.diag(weights),
-            jacobian.T @ (own - other)[seen] + weights * strain.ravel(),
+            jacobian.T @ (here - there)[seen] + weights * strain.ravel(),
         )
         affine = affine + affine[:, :3] @ step.reshape(3, 4) @ centred
     return affine

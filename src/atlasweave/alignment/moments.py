@@ -41,7 +41,8 @@ class Moments:
     def mean(cls, group: Sequence[Moments]) -> Moments:
         """Each structure's average over the members that have it."""
         volumes, centres, covariances = (
-            np.array(field) for field in zip(*(vars(own).values() for own in group), strict=True)
+            np.array(field)
+            for field in zip(*(vars(member).values() for member in group), strict=True)
         )
         shares = (volumes > 0) + 1e-12
         shares /= shares.sum(axis=0)
@@ -79,9 +80,9 @@ def fit_moments(
     # Unlike volumes mean that a structure is cut off or diseased on one side.
     weights = np.cbrt(volumes[0]) * volumes[0] / volumes[1]
     centres = Pairs(source.centres_mm[shared], target.centres_mm[shared], weights)
-    own = np.linalg.cholesky(source.covariances_mm2[shared])
-    other = np.linalg.cholesky(target.covariances_mm2[shared])
-    points = (centres.points_mm[:, None] + _STAR @ own.mT).reshape(-1, 3)
+    source_roots = np.linalg.cholesky(source.covariances_mm2[shared])
+    target_roots = np.linalg.cholesky(target.covariances_mm2[shared])
+    points = (centres.points_mm[:, None] + _STAR @ source_roots.mT).reshape(-1, 3)
     weights = weights.repeat(len(_STAR))
     size_mm = np.sqrt(np.cov(points.T, aweights=weights, ddof=0).trace() / 3)
     regularisation_mm = size_mm * np.broadcast_to(regularisation, (3, 3))
@@ -89,8 +90,8 @@ def fit_moments(
         start = fit_affine(centres, model="rigid", regularisation_mm=np.diag(regularisation_mm) / 2)
     affine = start
     for _ in range(_ROUNDS):
-        left, _, right = np.linalg.svd(other.mT @ affine[:3, :3] @ own)
-        matches = centres.matches_mm[:, None] + _STAR @ (other @ left @ right).mT
+        left, _, right = np.linalg.svd(target_roots.mT @ affine[:3, :3] @ source_roots)
+        matches = centres.matches_mm[:, None] + _STAR @ (target_roots @ left @ right).mT
         pairs = Pairs(points, matches.reshape(-1, 3), weights)
         affine = fit_affine(pairs, prior=start, regularisation_mm=regularisation_mm)
     return affine
@@ -104,12 +105,12 @@ def stack_regularisation(grid: Grid, regularisation: float) -> np.ndarray:
 
 def common_frame(group: Sequence[Moments], *, regularisation: ArrayLike = 0.3) -> list[np.ndarray]:
     """For each member, the affine from the group's mean anatomy to its own."""
-    mean = max(group, key=lambda own: np.count_nonzero(own.volumes_ml))
+    mean = max(group, key=lambda member: np.count_nonzero(member.volumes_ml))
     for _ in range(2):
-        affines = [fit_moments(mean, own, regularisation=regularisation) for own in group]
+        affines = [fit_moments(mean, member, regularisation=regularisation) for member in group]
         # The frame takes the most typical member's pose, so that others need the least turning.
         linears = np.array(affines)[:, :3, :3]
         typical = affines[np.square(linears - np.median(linears, axis=0)).sum((1, 2)).argmin()]
         moved = zip(group, typical @ np.linalg.inv(affines), strict=True)
-        mean = Moments.mean([own.moved(affine) for own, affine in moved])
-    return [fit_moments(mean, own, regularisation=regularisation) for own in group]
+        mean = Moments.mean([member.moved(affine) for member, affine in moved])
+    return [fit_moments(mean, member, regularisation=regularisation) for member in group]

@@ -69,12 +69,12 @@ def _pass_messages(
         unshifted = load(scratch, message + size // LANES // 2 * LANES)
         for n in range(0, size, LANES):
             heard = load(scratch, message + n) - unshifted
-            own = heard + load(chains, cell + n)
-            store(scratch, first + n, own)
+            cost = heard + load(chains, cell + n)
+            store(scratch, first + n, cost)
             if turn < length:
                 store(scratch, cell + n, heard)
             else:
-                store(chains, cell + n, own + load(scratch, cell + n))
+                store(chains, cell + n, cost + load(scratch, cell + n))
         _relax(scratch, first, second, sides[0], size // sides[0], penalties[0])
         _relax(scratch, second, first, sides[1], sides[2] * LANES, penalties[1])
         _relax(scratch, first, message, sides[2], LANES, penalties[2])
@@ -112,8 +112,8 @@ def _choose(
     for cell in range(length):
         best, least = repeated(count // 2), load(chains, (cell * count + count // 2) * LANES)
         for n in range(count):
-            own = load(chains, (cell * count + n) * LANES)
-            best, least = where_less(own, least, repeated(n), best), min(own, least)
+            cost = load(chains, (cell * count + n) * LANES)
+            best, least = where_less(cost, least, repeated(n), best), min(cost, least)
         store(winners, 0, best)
         for lane in range(LANES):
             winner = int(winners[lane])

@@ -30,9 +30,14 @@ class AtlasSummary:
         inside = ((indices >= 0) & (indices < np.array(scan.grid.shape)[:, None])).all(axis=0)
         if not inside.any():
             return 0.0
-        own, seen = self.probe_values[inside], scan.voxels[tuple(indices[:, inside])]
-        own, seen = own - own.mean(), seen - seen.mean()
-        return float(own @ seen / np.sqrt((own @ own) * (seen @ seen) + 1) * inside.mean() ** 0.25)
+        expected, seen = self.probe_values[inside], scan.voxels[tuple(indices[:, inside])]
+        expected, seen = expected - expected.mean(), seen - seen.mean()
+        return float(
+            expected
+            @ seen
+            / np.sqrt((expected @ expected) * (seen @ seen) + 1)
+            * inside.mean() ** 0.25
+        )
 
 
 def histogram_of(scan: ByteImage) -> np.ndarray:
@@ -56,6 +61,6 @@ def summary_of(atlas: Atlas, settings: Settings) -> AtlasSummary:
         }
 
     recipe = scale.voxel_mm, scale.focus_mm, settings.hounsfield_window, structure_count
-    arrays = {name: own.copy() for name, own in atlas.derived("sketch", recipe, draw).items()}
+    arrays = {name: array.copy() for name, array in atlas.derived("summary", recipe, draw).items()}
     moments = Moments(*map(arrays.pop, ("volumes_ml", "centres_mm", "covariances_mm2")))
     return AtlasSummary(moments, **arrays)

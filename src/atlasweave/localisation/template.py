@@ -16,9 +16,11 @@ from atlasweave.runtime.threads import thread_map
 
 
 def template_affines(library: Library, target: Target) -> dict[str, np.ndarray]:
-    """From the target's upright mm to each atlas's, through the most typical atlas."""
+    """From the target's canonical mm to each atlas's, through the most typical atlas."""
     atlases, settings = library.atlases, library.settings
-    histograms = np.array(thread_map(lambda own: histogram_of(_thumbnail(own, settings)), atlases))
+    histograms = np.array(
+        thread_map(lambda atlas: histogram_of(_thumbnail(atlas, settings)), atlases)
+    )
     chosen = atlases[int(np.argmax(histograms @ histograms.mean(axis=0)))]
     template = _thumbnail(chosen, settings)
 

@@ -165,13 +165,13 @@ class TargetSupervoxels:
         """The supervoxels around some points."""
         grid = self.scan.grid.with_spacing(self.scale.supervoxel_mm)
 
-        def cells(points: np.ndarray) -> np.ndarray:
+        def addresses(points: np.ndarray) -> np.ndarray:
             indices = np.rint(grid.to_index(points)).astype(int)
             return np.ravel_multi_index(tuple(indices.T), grid.shape, mode="clip")
 
         hit = np.zeros(grid.shape, bool)
-        hit.flat[cells(points_mm)] = True
-        return np.flatnonzero(dilate(hit, 1).flat[cells(self.supervoxels.centres_mm)])
+        hit.flat[addresses(points_mm)] = True
+        return np.flatnonzero(dilate(hit, 1).flat[addresses(self.supervoxels.centres_mm)])
 
     def matches(
         self,

@@ -1,6 +1,6 @@
 """From an affine between two scans to a fine warp without folds."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -17,13 +17,17 @@ from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.runtime.threads import thread_map
 
 _COARSE, _MEDIUM = Level(2.4, 3, 4, smoothing=0.5), Level(1.4, 3, 4, smoothing=0.5)
-_SYMMETRIC_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, Level(0.85, cell=4, radius=3)
+_FINE = Level(0.85, cell=4, radius=3)
+_FAR_LEVELS = _COARSE, _COARSE, _MEDIUM, _MEDIUM, _FINE
+_NEAR_LEVELS = _COARSE, _MEDIUM, replace(_FINE, radius=2)
+"""For scans that a rough fit already brings close."""
 _FINE_LEVELS: list[Level | ContinuousLevel] = [
     Level(0.7, cell=3, radius=2, regularisation=0.5, smoothing=0.6),
     Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
     ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
 ]
 _FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=5, regularisation=0.6, elasticity=0.1)
+_NEAR_CORRELATION = 0.65
 _MIRROR_PENALTY = 1.08
 """Of a symmetric anatomy, a mirror image fits as well to within this."""
 _FINEST_GAIN = 1.15
@@ -39,6 +43,10 @@ class RoughFit:
     """The mean difference of their self-similarity descriptors."""
     correlation: float
     """The mean local correlation of their intensities."""
+
+    @property
+    def is_near(self) -> bool:
+        return abs(self.correlation) > _NEAR_CORRELATION
 
     @property
     def cost(self) -> float:
@@ -72,14 +80,14 @@ class ImagePair:
         differences = dissimilarity(*(self_similarity(image, intensity=False) for image in both))
         return RoughFit(warp, float(np.average(differences, weights=weights)), float(correlation))
 
-    def deformed(self, affine: np.ndarray, *, same_contrast: bool) -> Warp:
+    def deformed(self, affine: np.ndarray, *, same_contrast: bool, is_near: bool) -> Warp:
         if not (box := self._focus_box(self.target, np.linalg.inv(affine))):
             return Warp(affine)
         images = self._shrunk([self.target.crop(box), self.source], _FINEST_LEVEL.voxel)
         (target, source), spacing_mm, levels = images, self.spacing_mm, list(_FINE_LEVELS)
         if _FINEST_GAIN * target.grid.spacing_mm.min() < levels[-1].voxel * spacing_mm:
             levels.append(_FINEST_LEVEL)
-        fixed, moving = self._shrunk(images, _SYMMETRIC_LEVELS[-1].voxel)
+        fixed, moving = self._shrunk(images, _FINE.voxel)
         moving = moving.crop(self._focus_box(moving, np.eye(4)) or moving.grid.whole)
         warp = align_symmetrically(
             fixed,
@@ -87,7 +95,7 @@ class ImagePair:
             affine,
             self.focus,
             spacing_mm,
-            _SYMMETRIC_LEVELS,
+            _NEAR_LEVELS if is_near else _FAR_LEVELS,
             same_contrast=same_contrast,
         )
         aligner = Aligner(target, spacing_mm, levels, same_contrast=same_contrast)

@@ -79,9 +79,8 @@ def pair(
     if options.deformable:
         is_one_modality = len({side.hounsfield_window is None for side in each}) == 1
         start = _refitted(images, fit, coarse[1], settings)
-        warp = images.deformed(
-            start, same_contrast=is_one_modality and fit.correlation >= _SAME_CONTRAST
-        )
+        same_contrast = is_one_modality and fit.correlation >= _SAME_CONTRAST
+        warp = images.deformed(start, same_contrast=same_contrast, is_near=fit.is_near)
     affine = _linear_part(warp, coarse[1], focus, options.model, settings)
     report("Matching", 3, 3)
     there, here = replace(vote.source, scan=coarse[0]), replace(vote.target, scan=coarse[1])
@@ -108,7 +107,7 @@ def _refitted(
     """Alternate a rough fit with its nearest affine. Votes understate a difference in size."""
     affine = _linear_part(fit.warp, target, images.focus, "affine", settings)
     for _ in range(_MOST_REFITS):
-        if np.abs(affine - fit.warp.affine)[:3, :3].max() < _SETTLED:
+        if fit.is_near or np.abs(affine - fit.warp.affine)[:3, :3].max() < _SETTLED:
             break
         fit = images.rough_fit(affine)
         affine = _linear_part(fit.warp, target, images.focus, "affine", settings)

@@ -89,12 +89,6 @@ def opened_dataset(path: Path, options: ReadOptions = DEFAULTS) -> Dataset:
         raise
 
 
-def checked_dataset(path: Path, options: ReadOptions = DEFAULTS) -> tuple[Dataset, tuple[str, ...]]:
-    """A data set and its warnings. All its errors are raised at once."""
-    dataset = opened_dataset(path, options)
-    return dataset, _warnings_among(check_dataset(dataset, options))
-
-
 def checked_pairs(
     pairs: Mapping[str, Sequence[Source]], options: ReadOptions, known: tuple[Structure, ...]
 ) -> tuple[dict[str, LoadedCase], tuple[str, ...]]:
