@@ -181,13 +181,14 @@ def test_the_jacobian_is_the_fields_and_has_no_fold(tmp_path):
     assert np.median(np.abs(written / expected - 1)) < 0.05 < expected.std()
 
 
-@pytest.mark.parametrize(
-    "contrast", [lambda v: 3000 - v, lambda v: np.abs(v - np.median(v[v > -500])) * (v > -500)]
-)
-def test_another_contrast_is_matched(contrast):
+@pytest.mark.parametrize("kind", ["inverted", "MR to CT"])
+def test_another_contrast_is_matched(kind):
     target, truth = moved()
-    found = match(in_memory(SCAN), (contrast(target.voxels), target.grid.affine))
-    assert error_mm(found.to_source, truth).mean() < 0.6 * VOXEL_MM
+    source, voxels = SCAN, 3000 - target.voxels
+    if kind == "MR to CT":
+        source, voxels = phantom_cohort(2, size=40, modality="mr")[0][0], target.voxels
+    found = match(in_memory(source), (voxels, target.grid.affine))
+    assert error_mm(found.to_source, truth).mean() < VOXEL_MM / 2
 
 
 def test_a_header_in_any_pose_is_matched():

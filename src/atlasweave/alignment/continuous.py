@@ -17,13 +17,15 @@ from atlasweave.runtime.kernels import kernel
 
 _WINDOW_UNITS = 8
 """The sigma of the neighbourhood that standardises a voxel."""
+_CONTRAST_WINDOW_UNITS = 1.5
+"""Smaller, as two contrasts are only related linearly where at most two tissues meet."""
 _NOISE = 20
 """In grey levels. Fainter structure is not scaled up."""
 _ROBUSTNESS = 0.4
 """Differences above this many standard deviations count linearly, and smaller ones squared."""
 _STEP_GAIN = 1.5
 """Noise makes Gauss-Newton's steps too short."""
-_CLEAR_COVARIANCE = 0.1
+_CLEAR_COVARIANCE = 0.05
 _SWEEPS = 6
 _OVER_RELAXATION = 1.5
 _DAMPING = 0.01
@@ -59,13 +61,16 @@ class ContinuousStage:
         padded = Grid.regular(counts * self._cell + 2, voxel_mm, grid.origin_mm - voxel_mm)
         first_mm = grid.origin_mm + (self._cell - 1) / 2 * voxel_mm
         self._cells = Grid.regular(counts, voxel_mm * self._cell, first_mm)
-        self._target = standardised(rescale_scan(target, padded), self._unit_mm)
+        self._window_mm = self._unit_mm * (
+            _WINDOW_UNITS if same_contrast else _CONTRAST_WINDOW_UNITS
+        )
+        self._target = standardised(rescale_scan(target, padded), self._window_mm)
 
     def refine(self, source: ByteImage, warp: Warp, focus: LabelMap) -> Warp:
         level, unit_mm, cells, target = self._level, self._unit_mm, self._cells, self._target
         scales = (unit_mm / target.grid.spacing_mm).astype(np.float32)
         prices = (level.regularisation * (unit_mm / cells.spacing_mm) ** 2).astype(np.float32)
-        moving, warp = standardised(source, unit_mm), warp.resampled(cells)
+        moving, warp = standardised(source, self._window_mm), warp.resampled(cells)
         for _ in range(level.steps):
             moved = warp_scan(moving, target.grid, warp).voxels
             if not self._same_contrast:
@@ -79,21 +84,20 @@ class ContinuousStage:
 
     def _polarity(self, moved: np.ndarray) -> np.ndarray:
         """1 where the two images rise together, and -1 where one falls as the other rises."""
-        covariance = _local_mean(moved * self._target.voxels, self._target.grid, self._unit_mm)
+        covariance = _local_mean(moved * self._target.voxels, self._target.grid, self._window_mm)
         return np.clip(covariance / np.float32(_CLEAR_COVARIANCE), -1, 1)
 
 
-def standardised(image: ByteImage, unit_mm: float) -> Volume:
+def standardised(image: ByteImage, sigma_mm: float) -> Volume:
     """Each voxel's deviation from its neighbourhood's mean, in standard deviations."""
-    deviations = image.voxels - _local_mean(image.voxels, image.grid, unit_mm)
-    variances = _local_mean(np.square(deviations), image.grid, unit_mm)
+    deviations = image.voxels - _local_mean(image.voxels, image.grid, sigma_mm)
+    variances = _local_mean(np.square(deviations), image.grid, sigma_mm)
     deviations /= np.sqrt(variances + np.float32(_NOISE**2))
     return Volume(deviations, image.grid)
 
 
-def _local_mean(voxels: np.ndarray, grid: Grid, unit_mm: float) -> np.ndarray:
+def _local_mean(voxels: np.ndarray, grid: Grid, sigma_mm: float) -> np.ndarray:
     """Nearly a Gaussian, most of which is applied on a coarser grid."""
-    sigma_mm = _WINDOW_UNITS * unit_mm
     coarse = grid.coarsened(sigma_mm / 1.5)
     blurred = gaussian(rescale(voxels, grid, coarse), 0.8 * sigma_mm / coarse.spacing_mm)
     return rescale(blurred, coarse, grid)

@@ -27,6 +27,7 @@ _FINE_LEVELS: list[Level | ContinuousLevel] = [
     ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
 ]
 _FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=5, regularisation=0.6, elasticity=0.1)
+_CORRELATION_UNITS = 11
 _NEAR_CORRELATION = 0.65
 _MIRROR_PENALTY = 1.08
 """Of a symmetric anatomy, a mirror image fits as well to within this."""
@@ -63,14 +64,16 @@ class ImagePair:
     spacing_mm: float
 
     def rough_fit(self, affine: np.ndarray) -> RoughFit:
-        level, spacing_mm, (target, source) = LEVELS[1], self.spacing_mm, self._rough_images
+        spacing_mm, (target, source) = self.spacing_mm, self._rough_images
         if not (box := self._focus_box(target, np.linalg.inv(affine))):
             return RoughFit(Warp(affine), np.inf, 0)
         target = target.crop(box)
         aligner = Aligner(target, spacing_mm, LEVELS[:2], same_contrast=False)
         warp = aligner.align(source, Warp(affine), focus=self.focus)
         both = target, warp_scan(source, target.grid, warp)
-        fixed, moved = (standardised(image, level.voxel * spacing_mm).voxels for image in both)
+        fixed, moved = (
+            standardised(image, _CORRELATION_UNITS * spacing_mm).voxels for image in both
+        )
         weights = warp_labels(self.focus, target.grid, warp, outside=0).voxels + 1e-6
         correlation = np.vdot(weights * fixed, moved) / np.sqrt(
             np.vdot(weights * fixed, fixed) * np.vdot(weights * moved, moved) + 1e-9

@@ -20,8 +20,8 @@ from atlasweave.matching.options import MatchOptions
 from atlasweave.matching.votes import Vote, Voters
 from atlasweave.runtime.progress import report
 
-_SAME_CONTRAST = 0.35
-"""The least local correlation of two aligned scans of one kind."""
+_POOR_FIT, _GOOD_FIT = 0.35, 0.75
+"""Local correlations. T1 and T2 can reach 0.6, so only a good fit proves two MR scans alike."""
 _CONVINCING = 0.55
 """No wrong start was seen to reach this correlation."""
 _MOST_REFITS, _SETTLED = 6, 0.025
@@ -51,6 +51,7 @@ def pair(
     scans = [source.scan, target.scan]
     settings = _configure(scans, labels, options, seed)
     scale = _scale(settings, source.scan, options)
+    is_ct = settings.hounsfield_window is not None
     tilt = target.orientation.tilt @ source.orientation.tilt.T
     axes = slice_axes(source.scan.grid.spacing_mm, target.scan.grid.spacing_mm)
 
@@ -67,7 +68,7 @@ def pair(
     focus = LabelMap(np.round(255 * voters.region).astype(np.uint16), coarse[0].grid)
     images = ImagePair(fixed, moving, focus, settings.medium_mm)
     vote, fit = _best_start(images, voters, voters.starts(tilt, axes))
-    if fit.correlation < _SAME_CONTRAST:
+    if fit.correlation < (_POOR_FIT if is_ct else _GOOD_FIT):
         # The forest's features are intensities, so it tries again on edges.
         voters = voters_on([edge_strength(image) for image in coarse])
         by_headers = target.orientation.from_world @ np.linalg.inv(source.orientation.from_world)
@@ -77,9 +78,10 @@ def pair(
 
     warp = Warp(vote.affine)
     if options.deformable:
-        is_one_modality = len({side.hounsfield_window is None for side in each}) == 1
+        same_contrast = is_ct or (
+            fit.correlation >= _GOOD_FIT and not any(side.hounsfield_window for side in each)
+        )
         start = _refitted(images, fit, coarse[1], settings)
-        same_contrast = is_one_modality and fit.correlation >= _SAME_CONTRAST
         warp = images.deformed(start, same_contrast=same_contrast, is_near=fit.is_near)
     affine = _linear_part(warp, coarse[1], focus, options.model, settings)
     report("Matching", 3, 3)
