@@ -49,6 +49,16 @@ LEVELS: tuple[Level | ContinuousLevel, ...] = (
 )
 
 
+CELL_BY_CELL = Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8)
+_THICK_UNITS = 1.5
+"""Across thicker slices gradients mean little, and a discrete last level does better."""
+
+
+def levels_for(grid: Grid, spacing_mm: float) -> tuple[Level | ContinuousLevel, ...]:
+    is_thick = grid.spacing_mm.max() > _THICK_UNITS * spacing_mm
+    return (*LEVELS[:-1], CELL_BY_CELL) if is_thick else LEVELS
+
+
 class Aligner:
     """A byte image, ready to have any number of others aligned to it."""
 

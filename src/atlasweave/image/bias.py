@@ -17,15 +17,19 @@ _SAMPLES = 12_000
 _ROUNDS = 10
 _SAME_TISSUE = 0.05
 """The difference in log intensity at which a pair of points counts half."""
-_STRENGTHS = 0.2, 0.3
-"""Standard deviations of the log field, from which it is removed in part and in full. Anatomy
-alone gives a weak one."""
+WEAK, STRONG = 0.25, 0.55
+"""Standard deviations of the log field. Anatomy alone passes for a weak one, and removing that
+costs a little accuracy."""
+_RAMP = np.array([-0.05, 0.05])
 _RIDGE = 1e-5
 """Settles the terms that no pair says anything about."""
 
 
-def without_bias(scan: Scan) -> Scan:
-    """Intensities on no particular scale. Zero, or the least value if lower, is no signal."""
+def without_bias(scan: Scan, least: float = WEAK) -> Scan:
+    """The scan on no particular scale, or the same scan if its field is weaker than `least`.
+
+    Zero, or the lowest value if that is lower, counts as no signal.
+    """
     voxels, grid = scan.voxels, scan.grid
     floor = np.fmin(np.fmin.reduce(voxels, axis=None), 0)
     steps = np.maximum(np.round(np.cbrt(grid.extent_mm.prod() / _SAMPLES) / grid.spacing_mm), 1)
@@ -40,7 +44,7 @@ def without_bias(scan: Scan) -> Scan:
     if coefficients is None:
         return scan
     fitted = -(terms @ coefficients)[np.isfinite(signal)]
-    share = np.interp(fitted.std(), _STRENGTHS, [0, 1])
+    share = np.interp(fitted.std(), least + _RAMP, [0, 1])
     if not share:
         return scan
     table = np.zeros((_DEGREE + 1,) * 3, np.float32)

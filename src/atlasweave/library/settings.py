@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from atlasweave.image.bias import without_bias
+from atlasweave.image.bias import STRONG, WEAK, without_bias
 from atlasweave.image.intensity import Window, own_window, to_bytes
 from atlasweave.image.volumes import ByteImage, Scan
 
@@ -30,9 +30,12 @@ class Settings:
         """The side of what is searched for and aligned: the region with its surroundings."""
         return self.region_mm + self.surroundings_mm
 
-    def windowed(self, scan: Scan) -> ByteImage:
-        """The scan as bytes. Crop it first, to window a region by its own values."""
+    def windowed(self, scan: Scan, *, evenly: bool = False) -> ByteImage:
+        """The scan as bytes. Crop it first, to window a region by its own values.
+
+        MR loses any strong shading, and with `evenly` a weak one too.
+        """
         if self.hounsfield_window:
             return to_bytes(scan, self.hounsfield_window)
-        even = without_bias(scan)
+        even = without_bias(scan, WEAK if evenly else STRONG)
         return to_bytes(even, own_window(even.voxels))

@@ -33,7 +33,7 @@ def crop_atlas(atlas: Atlas, settings: Settings, margin_mm: float) -> CroppedAtl
     return CroppedAtlas(image, soft.resampled(image.grid).labels(), soft, corners_mm)
 
 
-def fine_image(scan: Scan, box: Box, settings: Settings) -> ByteImage:
+def fine_image(scan: Scan, box: Box, settings: Settings, *, evenly: bool = False) -> ByteImage:
     """A part of a scan, windowed by itself, at the library's fine voxel size."""
-    windowed = settings.windowed(scan.crop(box))
+    windowed = settings.windowed(scan.crop(box), evenly=evenly)
     return rescale_scan(windowed, windowed.grid.coarsened(settings.fine_mm))

@@ -81,7 +81,7 @@ def coarse_scan(scan: Scan, settings: Settings, voxel_mm: float) -> ByteImage:
     strides = np.maximum(voxel_mm / 2 // scan.grid.spacing_mm, 1).astype(int)
     voxels = np.ascontiguousarray(scan.voxels[:: strides[0], :: strides[1], :: strides[2]])
     thinned = Scan(voxels, Grid(voxels.shape, scan.grid.affine * [*strides, 1]))
-    return rescale_scan(settings.windowed(thinned), grid)
+    return rescale_scan(settings.windowed(thinned, evenly=True), grid)
 
 
 def focus_of(labels: LabelMap | None, grid: Grid, margin_mm: float) -> np.ndarray:

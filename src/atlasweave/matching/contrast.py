@@ -37,7 +37,11 @@ def detailed_bytes(scans: list[Scan], settings: list[Settings]) -> list[ByteImag
     def convert(side: tuple[Scan, Settings]) -> ByteImage:
         scan, windowing = side
         window = windowing.hounsfield_window
-        return _compressed(scan, window, _shared_range(cts)) if window else windowing.windowed(scan)
+        return (
+            _compressed(scan, window, _shared_range(cts))
+            if window
+            else windowing.windowed(scan, evenly=True)
+        )
 
     return thread_map(convert, sides)
 

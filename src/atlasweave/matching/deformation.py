@@ -7,7 +7,7 @@ import numpy as np
 
 from atlasweave.alignment.affine import is_mirrored
 from atlasweave.alignment.continuous import ContinuousLevel, standardised
-from atlasweave.alignment.deformable import LEVELS, Aligner, Level
+from atlasweave.alignment.deformable import CELL_BY_CELL, LEVELS, Aligner, Level
 from atlasweave.alignment.descriptors import dissimilarity, self_similarity
 from atlasweave.alignment.fields import unfolded
 from atlasweave.alignment.symmetric import align_symmetrically
@@ -23,7 +23,7 @@ _NEAR_LEVELS = _COARSE, _MEDIUM, replace(_FINE, radius=2)
 """For scans that a rough fit already brings close."""
 _FINE_LEVELS: list[Level | ContinuousLevel] = [
     Level(0.7, cell=3, radius=2, regularisation=0.5, smoothing=0.6),
-    Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8),
+    CELL_BY_CELL,
     ContinuousLevel(0.7, cell=2, steps=5, regularisation=0.3),
 ]
 _FINEST_LEVEL = ContinuousLevel(0.47, cell=2, steps=5, regularisation=0.6, elasticity=0.1)

@@ -7,7 +7,8 @@ from functools import partial
 
 import numpy as np
 
-from atlasweave.alignment.deformable import LEVELS, Aligner
+from atlasweave.alignment.deformable import Aligner, levels_for
+from atlasweave.image.bias import without_bias
 from atlasweave.image.intensity import measured_box
 from atlasweave.image.resample import Warp
 from atlasweave.image.target import Target
@@ -25,6 +26,7 @@ from atlasweave.runtime.execution import spread
 
 _FEWEST_VOTERS = 4
 _QUICK_VOTE = AutoOptions(atlases=2, patches=False)
+_CLEARLY_BETTER = 0.98
 _AGREEMENT_POWER, _PRIOR_POWER = 0.15, 0.4
 """Mismatch varies far less than the votes do, so they and the prior only settle near ties."""
 
@@ -35,7 +37,9 @@ def initial_labelling(library: Library, target: Target, options: AutoOptions) ->
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    return _vote_at(best_location(library, target), library, target.scan, options)
+    location = best_location(library, target)
+    evenly = _gains_from_even_shading(location, library, target.scan)
+    return _vote_at(location, library, target.scan, options, evenly=evenly)
 
 
 def best_location(library: Library, target: Target) -> Location:
@@ -44,7 +48,7 @@ def best_location(library: Library, target: Target) -> Location:
     priors = {search.settle(found): found.prior for found in search.contenders()}
 
     def misfit(location: Location) -> float:
-        labelling = _vote_at(location, library, target.scan, _QUICK_VOTE)
+        labelling = _vote_at(location, library, target.scan, _QUICK_VOTE, evenly=True)
         if labelling is None or not labelling.mismatch:  # none of the structures would be in view
             return np.inf
         agreement = (labelling.agreement + 1e-3) ** _AGREEMENT_POWER
@@ -53,23 +57,41 @@ def best_location(library: Library, target: Target) -> Location:
     return min(priors, key=misfit) if len(priors) > 1 else next(iter(priors))
 
 
+def _gains_from_even_shading(location: Location, library: Library, scan: Scan) -> bool:
+    """Shading of middling strength may be the anatomy's, so the atlases' fit decides."""
+    settings = library.settings
+    box = expected_box(
+        scan.grid, PlacedAtlas.all_of(library, _voters(location, library, 2)), settings
+    )
+    if settings.hounsfield_window or box is None or without_bias(crop := scan.crop(box)) is crop:
+        return False
+    even, plain = (
+        _vote_at(location, library, scan, _QUICK_VOTE, evenly=on) for on in (True, False)
+    )
+    return bool(even and plain and even.mismatch < _CLEARLY_BETTER * plain.mismatch)
+
+
+def _voters(location: Location, library: Library, count: int) -> dict[str, np.ndarray]:
+    ranked = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])
+    return {atlas.name: location.affines[atlas.name] for atlas in choose_voters(ranked, count)}
+
+
 def _vote_at(
-    location: Location, library: Library, scan: Scan, options: AutoOptions
+    location: Location, library: Library, scan: Scan, options: AutoOptions, *, evenly: bool
 ) -> Labelling | None:
     # The networks learn in the atlases' axes, so the scan is given to them in those.
     order, location = location.order, location.turned()
     scan = Scan(order.voxels(scan.voxels), order.turned(scan.grid))
     settings = library.settings
-    ranked = sorted(library.atlases, key=lambda atlas: -location.fits[atlas.name])
-    chosen = choose_voters(ranked, options.atlases)
-    affines = {atlas.name: location.affines[atlas.name] for atlas in chosen}
+    affines = _voters(location, library, options.atlases)
     placed = PlacedAtlas.all_of(library, affines)
     box = expected_box(scan.grid, placed, settings)
     if box is None:
         return None
-    view = View.of(fine_image(scan, box, settings), settings)
-    aligner = Aligner(view.fine, settings.medium_mm, LEVELS if options.deformable else ())
-    tasks = [(atlas, affines[atlas.name]) for atlas in chosen]
+    view = View.of(fine_image(scan, box, settings, evenly=evenly), settings)
+    levels = levels_for(view.fine.grid, settings.medium_mm)
+    aligner = Aligner(view.fine, settings.medium_mm, levels if options.deformable else ())
+    tasks = [(atlas.region.atlas, atlas.affine) for atlas in placed]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)
     aligned = [WarpedAtlas(atlas.region, warp) for atlas, warp in zip(placed, warps, strict=True)]
     fusion = fuse(view, aligned, settings, options)
