@@ -50,12 +50,12 @@ LEVELS: tuple[Level | ContinuousLevel, ...] = (
 
 
 CELL_BY_CELL = Level(0.7, cell=2, radius=1, regularisation=1, smoothing=0.8)
-_THICK_UNITS = 1.5
-"""Across thicker slices gradients mean little, and a discrete last level does better."""
+_THICK_RATIO = 1.3
+"""Of slice thickness to pixel size. By leave-one-out, thicker slices do better discretely."""
 
 
-def levels_for(grid: Grid, spacing_mm: float) -> tuple[Level | ContinuousLevel, ...]:
-    is_thick = grid.spacing_mm.max() > _THICK_UNITS * spacing_mm
+def levels_for(grid: Grid) -> tuple[Level | ContinuousLevel, ...]:
+    is_thick = grid.spacing_mm.max() > _THICK_RATIO * np.median(grid.spacing_mm)
     return (*LEVELS[:-1], CELL_BY_CELL) if is_thick else LEVELS
 
 

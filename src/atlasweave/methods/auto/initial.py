@@ -89,7 +89,7 @@ def _vote_at(
     if box is None:
         return None
     view = View.of(fine_image(scan, box, settings, evenly=evenly), settings)
-    levels = levels_for(view.fine.grid, settings.medium_mm)
+    levels = levels_for(view.fine.grid)
     aligner = Aligner(view.fine, settings.medium_mm, levels if options.deformable else ())
     tasks = [(atlas.region.atlas, atlas.affine) for atlas in placed]
     warps = spread("Aligning atlases", partial(_align, aligner, settings), tasks)

@@ -8,7 +8,7 @@ import numpy as np
 from atlasweave.library.arrays import Arrays
 from atlasweave.methods.auto.quality import QualityEstimator
 
-EDITION = 5
+EDITION = 6
 """Rises when stored settings or parameters stop fitting the code. Libraries then learn again."""
 
 
