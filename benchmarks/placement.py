@@ -1,4 +1,4 @@
-"""How often `auto` misplaces a scan in hard cases, with and without its audition.
+"""How often `auto` misplaces a scan in hard cases, with and without its multi-start selection.
 
 It uses the atlases alone: each is cut to one half of its labels, or labelled from very few others.
 A scan is misplaced if the vote of three atlases has a pooled Dice under 0.5.
@@ -19,7 +19,7 @@ from atlasweave.runtime.threads import thread_map, use_threads
 from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
 CASES = ["Whole scans", "First half of the slices", "Second half", "Libraries of 1 and 3"]
-"""Slices are in the upright order: from the feet for CT, and from the base for these hearts."""
+"""Slices are in the canonical order: from the feet for CT, and from the base for these hearts."""
 
 
 def is_misplaced(library, atlas, half):
@@ -34,7 +34,8 @@ def is_misplaced(library, atlas, half):
     )
     if labelling is None:
         return True
-    found, true = labelling.probabilities.resampled(truth.grid).labels().voxels, truth.voxels
+    probabilities = labelling.probabilities.turned(labelling.order.inverse)
+    found, true = probabilities.resampled(truth.grid).labels().voxels, truth.voxels
     return 4 * np.sum((found == true) & (true > 0)) < np.sum(found > 0) + np.sum(true > 0)
 
 
@@ -61,5 +62,5 @@ if __name__ == "__main__":
     given = arguments(__doc__, parts=["hippocampus", "cardiac", "abdomen"])
     with use_threads(None):
         columns = [list(figures(given.data / n, given.cache / "ablation" / n)) for n in given.parts]
-    title = "Misplaced scans (and without the audition)"
+    title = "Misplaced scans (and without multi-start selection)"
     print_table(title, ["", *given.parts], zip(CASES, *columns, strict=True))
