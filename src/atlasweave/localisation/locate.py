@@ -32,6 +32,8 @@ from atlasweave.runtime.threads import thread_map
 
 _SEARCHING_ATLASES = 6
 _SHORTLIST = 12
+_FOCUS_FAR_FROM_LABELS = 0.25
+"""In the pose search. A scan that shows little of the region is placed by the rest of it."""
 _MOST_CONTENDERS = 5
 _CONTENDING_SHARE = 0.5
 """Of the best candidate's support."""
@@ -86,7 +88,10 @@ class Search:
         )
         spacing_mm = np.median([atlas.orientation.grid.spacing_mm for atlas in atlases], axis=0)
         axes = slice_axes(spacing_mm, target.scan.grid.spacing_mm)
-        sources = thread_map(self._source, similar)
+        sources = [
+            replace(source, focus=np.maximum(source.focus, _FOCUS_FAR_FROM_LABELS))
+            for source in thread_map(self._source, similar)
+        ]
         self.candidates = search_poses(self._target, sources, target.orientation.tilt, axes)
 
     def contenders(self) -> list[CandidatePose]:
