@@ -12,6 +12,7 @@ from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.formats.landmarks import read_landmarks, write_landmarks
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
+from atlasweave.image.volumes import Scan
 from atlasweave.matching.options import PRESETS, MatchOptions
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.threads import use_threads
@@ -203,3 +204,19 @@ def test_a_mirrored_header_is_followed_and_reported():
     found = match(in_memory(SCAN), (SCAN.voxels, mirror @ SCAN.grid.affine))
     assert error_mm(found.to_source, mirror).mean() < 0.1 * VOXEL_MM
     assert "mirror images" in found.doubts[0]
+
+
+def test_a_motion_deep_inside_a_lung_is_followed():
+    random, grid = np.random.default_rng(0), Grid.regular((56, 56, 56), 4)
+    radii = np.linalg.norm(np.indices(grid.shape).T - 27.5, axis=-1) / 28
+    texture = ndimage.gaussian_filter(random.normal(size=grid.shape), 1.2)
+    texture /= texture.std()
+    voxels = np.select([radii < 0.8, radii < 0.97], [-780 + 90 * texture, 40 + 60 * texture], -1000)
+    shifts = np.exp(-((radii[..., None] / 0.4) ** 2)) * [8, 0, 5]
+    truth = Warp(np.eye(4), shifts.astype(np.float32), grid)
+    target = warp_scan(Scan(voxels.astype(np.float32), grid), grid, truth)
+    found, points = (
+        match((voxels, grid.affine), in_memory(target)),
+        grid.to_mm(np.argwhere(radii < 0.2)),
+    )
+    assert np.linalg.norm(found.to_source(points) - truth.apply(points), axis=1).mean() < 1.5

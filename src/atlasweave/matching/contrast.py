@@ -11,7 +11,7 @@ from atlasweave.runtime.threads import thread_map
 
 _SOFT_TISSUE = -150.0, 250.0
 _AIR_HU, _BONE_HU = -1000.0, 1250.0
-_SLOPES = 0.25, 1.0, 0.07
+_SLOPES = 0.35, 1.0, 0.07
 """Grey levels for each HU below, in and above the window, relative to each other."""
 
 

@@ -23,7 +23,9 @@ from atlasweave.runtime.progress import report
 _POOR_FIT, _GOOD_FIT = 0.35, 0.75
 """Local correlations. T1 and T2 can reach 0.6, so only a good fit proves two MR scans alike."""
 _CONVINCING = 0.55
-"""No wrong start was seen to reach this correlation."""
+"""From this correlation on, other starts are not worth their time."""
+_ABOVE_AIR = 8
+"""In grey levels."""
 _MOST_REFITS, _SETTLED = 6, 0.025
 _MOST_EXAMPLES = 12_000
 """For each tree. More would not improve on what the alignment makes of its votes."""
@@ -65,7 +67,10 @@ def pair(
     moving, fixed = detailed_bytes(scans, each)
     voters = voters_on(coarse)
     report("Matching", 1, 3)
-    focus = LabelMap(np.round(255 * voters.region).astype(np.uint16), coarse[0].grid)
+    region = voters.region
+    if labels is None:  # the forest takes a lung for air
+        region = np.maximum(region, rescale_scan(moving, coarse[0].grid).voxels > _ABOVE_AIR)
+    focus = LabelMap(np.round(255 * region).astype(np.uint16), coarse[0].grid)
     images = ImagePair(fixed, moving, focus, settings.medium_mm)
     vote, fit = _best_start(images, voters, voters.starts(tilt, axes))
     if fit.correlation < (_POOR_FIT if is_ct else _GOOD_FIT):
