@@ -80,7 +80,8 @@ def test_a_stored_library_labels_a_scan_without_its_old_networks(tmp_path, name,
     scores = atlasweave.evaluate((result.labels, result.affine), truth)
     dice = [summary.dice.mean for summary in scores.summaries[:3]]
     assert mean(dice) > 0.8 and min(dice) > 0.7  # the smallest has 17 voxels
-    assert min(structure.confidence for structure in result.record.structures[:3]) > 0.6
+    confidence = [structure.confidence for structure in result.record.structures[:3]]
+    assert mean(confidence) == pytest.approx(mean(dice), abs=0.15)
     assert {"Updating the library to this release", "Preparing atlases"} <= titles
     assert not old_networks.exists()
     assert atlases.items() <= contents(library / "atlases").items()
