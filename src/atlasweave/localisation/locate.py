@@ -32,8 +32,6 @@ from atlasweave.runtime.threads import thread_map
 
 _SEARCHING_ATLASES = 6
 _SHORTLIST = 12
-_FOCUS_FAR_FROM_LABELS = 0.25
-"""In the pose search. A scan that shows little of the region is placed by the rest of it."""
 _MOST_CONTENDERS = 5
 _CONTENDING_SHARE = 0.5
 """Of the best candidate's support."""
@@ -88,10 +86,7 @@ class Search:
         )
         spacing_mm = np.median([atlas.orientation.grid.spacing_mm for atlas in atlases], axis=0)
         axes = slice_axes(spacing_mm, target.scan.grid.spacing_mm)
-        sources = [
-            replace(source, focus=np.maximum(source.focus, _FOCUS_FAR_FROM_LABELS))
-            for source in thread_map(self._source, similar)
-        ]
+        sources = thread_map(self._source, similar)
         self.candidates = search_poses(self._target, sources, target.orientation.tilt, axes)
 
     def contenders(self) -> list[CandidatePose]:
@@ -99,9 +94,7 @@ class Search:
         apart_mm, (best, *others) = _APART * self._library.settings.context_mm, self.candidates
         kept = [best]
         for found in others:
-            gaps = (
-                transform_points(found.affine - other.affine, self._probes_mm) for other in kept
-            )
+            gaps = (transform_points(found.affine - old.affine, self._probes_mm) for old in kept)
             is_new = all(np.linalg.norm(gap, axis=1).mean() > apart_mm for gap in gaps)
             if is_new and found.support > _CONTENDING_SHARE * best.support:
                 kept.append(found)
