@@ -87,3 +87,19 @@ def test_stacks_are_tried_parallel_in_both_directions_and_from_both_sides():
     poses = np.array(stack_poses(0, 2))
     kinds = np.column_stack([poses[:, 2, 0], np.linalg.det(poses)]).round(6)
     assert np.unique(kinds, axis=0, return_counts=True)[1].tolist() == [12] * 4
+
+
+def test_a_slight_asymmetry_flags_a_mirrored_scan_and_no_other(tmp_path):
+    def nearly_symmetric(scan, labels):
+        """One half and its mirror image, with a faint mark on one side only."""
+        voxels = np.maximum(scan.voxels, scan.voxels[::-1])
+        organ = (labels.voxels == 1) | (labels.voxels[::-1] == 1)
+        voxels[: len(voxels) // 2] *= np.where(organ, 0.85, 1)[: len(voxels) // 2]
+        return (voxels, scan.grid.affine), (organ.astype(np.uint8), scan.grid.affine)
+
+    *atlases, ((voxels, affine), (truth, _)) = (
+        nearly_symmetric(*case) for case in phantom_cohort(9, seed=1, size=32, modality="mr")
+    )
+    library = atlasweave.build({str(n): atlas for n, atlas in enumerate(atlases)}, tmp_path)
+    assert "mirror" not in outcome(library, voxels, affine, truth)[1]
+    assert "mirror image fits" in outcome(library, voxels, MIRROR @ affine, truth)[1]

@@ -35,6 +35,7 @@ _SHORTLIST = 12
 _MOST_CONTENDERS = 5
 _CONTENDING_SHARE = 0.5
 """Of the best candidate's support."""
+_SYMMETRIC_SHARE = 0.7
 _APART = 0.25
 """Of the context's size. Deformable alignment bridges less."""
 
@@ -98,7 +99,16 @@ class Search:
             is_new = all(np.linalg.norm(gap, axis=1).mean() > apart_mm for gap in gaps)
             if is_new and found.support > _CONTENDING_SHARE * best.support:
                 kept.append(found)
-        return kept[:_MOST_CONTENDERS]
+        kept = kept[:_MOST_CONTENDERS]
+        # Where the votes are unclear, a poor pose nearby must not crowd out the header's.
+        by_header = next(c for c in self.candidates if np.array_equal(c.pose, np.eye(3)))
+        return [*kept, by_header] if len(kept) > 1 and by_header not in kept else kept
+
+    def mirror_image(self) -> CandidatePose | None:
+        """If the anatomy is so symmetric that the votes cannot tell it from its mirror image."""
+        best = self.candidates[0]
+        mirrored = (found for found in self.candidates if not found.prior)
+        return next((c for c in mirrored if c.agreement > _SYMMETRIC_SHARE * best.agreement), None)
 
     def settle(self, candidate: CandidatePose) -> Location:
         """Let the shortlist vote around a candidate."""

@@ -1,7 +1,7 @@
 """A first affine from forests' votes, with nothing known about a scan's position or pose."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 
@@ -107,14 +107,15 @@ def _vote(
 
 
 def _ranked(candidates: Sequence[CandidatePose]) -> list[CandidatePose]:
-    """Best first, without the mirror images that do not clearly beat every proper pose."""
+    """Best first. A mirror image that does not clearly beat every proper pose gets no support."""
     proper = max(found.agreement for found in candidates if not is_mirrored(found.pose))
-    kept = [
-        found
+    judged = [
+        replace(found, prior=0)
+        if is_mirrored(found.pose) and found.agreement <= _MIRROR_RATIO * proper
+        else found
         for found in candidates
-        if not is_mirrored(found.pose) or found.agreement > _MIRROR_RATIO * proper
     ]
-    return sorted(kept, key=lambda found: -found.support)
+    return sorted(judged, key=lambda found: (-found.support, -found.agreement))
 
 
 def _peaks(candidates: Sequence[CandidatePose], degrees: float) -> list[CandidatePose]:

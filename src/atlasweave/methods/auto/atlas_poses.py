@@ -12,6 +12,7 @@ from atlasweave.image.target import Target
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.localisation.atlas_summary import summary_of
+from atlasweave.localisation.locate import Search
 from atlasweave.methods.auto.initial import best_location
 from atlasweave.runtime.execution import spread
 
@@ -66,7 +67,8 @@ def _order_among(references: Library, atlas: Atlas) -> AxisOrder:
     by_labels = [order for other in others if (order := _order_by_labels(references, atlas, other))]
     if by_labels:
         return mode(by_labels)
-    return best_location(references, Target(atlas.scan(), atlas.orientation)).order
+    target = Target(atlas.scan(), atlas.orientation)
+    return best_location(Search(references, target), references, target.scan).order
 
 
 def _order_by_labels(library: Library, atlas: Atlas, reference: Atlas) -> AxisOrder | None:

@@ -27,6 +27,9 @@ from atlasweave.runtime.execution import spread
 _FEWEST_VOTERS = 4
 _QUICK_VOTE = AutoOptions(atlases=2, patches=False)
 _CLEARLY_BETTER = 0.98
+_FEWEST_FOR_ASYMMETRY, _ASYMMETRY_VOTE = 8, AutoOptions(atlases=6, patches=False)
+_ASYMMETRY_OF_FIT = 0.002
+"""Left-out heads correlate better with the atlases than their mirror images, by 0.1 to 1.4%."""
 _AGREEMENT_POWER, _PRIOR_POWER = 0.15, 0.4
 """Mismatch varies far less than the votes do, so they and the prior only settle near ties."""
 
@@ -37,24 +40,43 @@ def initial_labelling(library: Library, target: Target, options: AutoOptions) ->
     if measured is None:
         return None
     target = replace(target, scan=target.scan.crop(measured))
-    location = best_location(library, target)
-    evenly = _gains_from_even_shading(location, library, target.scan)
-    return _vote_at(location, library, target.scan, options, evenly=evenly)
-
-
-def best_location(library: Library, target: Target) -> Location:
-    """Multi-start selection: of the places that the forests leave open, where atlases fit best."""
     search = Search(library, target)
+    location = best_location(search, library, target.scan)
+    evenly = _gains_from_even_shading(location, library, target.scan)
+    labelling = _vote_at(location, library, target.scan, options, evenly=evenly)
+    if labelling and _mirror_image_fits_better(search, location, library, target.scan):
+        return replace(labelling, may_be_mirrored=True)
+    return labelling
+
+
+def best_location(search: Search, library: Library, scan: Scan) -> Location:
+    """Multi-start selection: of the places that the forests leave open, where atlases fit best."""
     priors = {search.settle(found): found.prior for found in search.contenders()}
 
     def misfit(location: Location) -> float:
-        labelling = _vote_at(location, library, target.scan, _QUICK_VOTE, evenly=True)
+        labelling = _vote_at(location, library, scan, _QUICK_VOTE, evenly=True)
         if labelling is None or not labelling.mismatch:  # none of the structures would be in view
             return np.inf
         agreement = (labelling.agreement + 1e-3) ** _AGREEMENT_POWER
         return labelling.mismatch / agreement / priors[location] ** _PRIOR_POWER
 
     return min(priors, key=misfit) if len(priors) > 1 else next(iter(priors))
+
+
+def _mirror_image_fits_better(
+    search: Search, location: Location, library: Library, scan: Scan
+) -> bool:
+    """For a nearly symmetric anatomy. It takes many atlases to show its slight asymmetry."""
+    if len(library.atlases) < _FEWEST_FOR_ASYMMETRY or not (candidate := search.mirror_image()):
+        return False
+    sides = location, search.settle(candidate)
+    proper_fit, mirrored_fit = (np.mean(list(side.fits.values())) for side in sides)
+    if mirrored_fit < (1 + _ASYMMETRY_OF_FIT) * proper_fit:
+        return False
+    proper, mirrored = (
+        _vote_at(side, library, scan, _ASYMMETRY_VOTE, evenly=True) for side in sides
+    )
+    return bool(proper and mirrored and mirrored.mismatch < proper.mismatch)
 
 
 def _gains_from_even_shading(location: Location, library: Library, scan: Scan) -> bool:

@@ -121,12 +121,19 @@ def learn_quality(library: Library, training: Training) -> QualityEstimator | No
 
 def mirror_doubts(library: Library, labelling: Labelling) -> tuple[str, ...]:
     mirrored_share = np.mean([atlas.axis_order.mirrors for atlas in library.atlases])
-    if not labelling.order.mirrors or mirrored_share >= _MIXED_HANDEDNESS:
+    if mirrored_share >= _MIXED_HANDEDNESS:
         return ()
-    return (
-        "Its anatomy is a mirror image of the atlases', so its header or theirs has left and "
-        "right exchanged, or the slices reversed. The labels follow the anatomy, not the header.",
-    )
+    if labelling.order.mirrors:
+        return (
+            "Its anatomy is a mirror image of the atlases', so its header or theirs has left and "
+            "right exchanged, or the slices reversed. The labels follow the anatomy.",
+        )
+    if labelling.may_be_mirrored:
+        return (
+            "Its mirror image fits the atlases a little better than it does. The labels follow "
+            "the header: check that it does not have left and right exchanged.",
+        )
+    return ()
 
 
 def doubts_about(

@@ -32,3 +32,5 @@ class Labelling:
     """What the last corrector was given."""
     probabilities: SoftLabels
     """The best estimate."""
+    may_be_mirrored: bool = False
+    """Its mirror image fits a little better, but not by enough to overrule the header."""
