@@ -14,6 +14,7 @@ from atlasweave.runtime.threads import thread_map
 
 _SCREENING_SOURCES = 3
 _SCREENING_VOTES = 1500
+_STACK_VOTES = 6000
 _FULL_VOTES = 16_000
 _MOST_RIVALS = 5
 _RIVAL_SHARE = 0.6
@@ -64,7 +65,11 @@ def search_poses(
     screened = screen(_distinct([*poses.axis_poses(), *poses.likely_poses(tilt)]))
     rivals = _peaks(screened, _RIVAL_DEGREES)
     if not _is_convincing(screened):
-        if slice_axes:
+        if slice_axes and slice_axes[0] != slice_axes[1]:
+            # The header is no guide, so all rests on these poses, and each gets more votes.
+            stacked = poses.stack_poses(*slice_axes)
+            screened = thread_map(lambda pose: vote(sources, pose, _STACK_VOTES, 2, 1)[0], stacked)
+        elif slice_axes:
             screened += screen(poses.stack_poses(*slice_axes))
         else:
             screened += screen(poses.all_poses())
