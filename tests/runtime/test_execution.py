@@ -105,7 +105,11 @@ def test_a_cluster_may_start_empty_and_late_workers_are_checked(
             execution.require_shared(tmp_path)
             with pytest.raises(InputError, match=r"worker tcp://\S+ has 0\.0\.1 of atlasweave"):
                 spread_to_late_worker(PYTHONPATH=str(tmp_path / "old"))
-        client.retire_workers(list(client.nthreads()))
+        # Dask declines to retire a worker until the cancelled tasks' results are gone.
+        deadline = time.monotonic() + 60
+        while workers := list(client.nthreads()):
+            assert time.monotonic() < deadline
+            client.retire_workers(workers)
 
         with running(scheduler=client):
             execution.require_shared(tmp_path / "local")
