@@ -1,13 +1,14 @@
 """Supervoxel matches between two scans, and the affine that they agree on."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
 from atlasweave.correspondence.matches import Matches
 from atlasweave.image.volumes import LabelMap
 from atlasweave.localisation.pose_search import search_poses
-from atlasweave.localisation.voting import TargetSupervoxels, encode, focus_of
+from atlasweave.localisation.voting import Encoding, TargetSupervoxels, encode, focus_of
 from atlasweave.matching.options import MatchOptions
 
 _KEPT = 8
@@ -68,22 +69,33 @@ class Voters:
             forward = target.fit(pairs, forward, radii, regularisation=0.1)
         return Vote(self._source, target, matches, np.linalg.inv(forward), agreement)
 
+    @cached_property
+    def _coarser(self) -> list[tuple[Encoding, np.ndarray]]:
+        """For each further scale, its forest and the parent of each of the source's supervoxels."""
+        source, found = self._source, []
+        for level in range(1, self._options.scales):
+            coarse = source.scale.coarser(level).supervoxels(source.scan)
+            encoding = encode(source.scan, coarse, self._focus, source.scale, self._seed + level)
+            found.append((encoding, source.supervoxels.majority(coarse.indices)))
+        return found
+
+    @cached_property
+    def _target_encoding(self) -> Encoding:
+        target = self._target
+        return encode(target.scan, target.supervoxels, _body(target), target.scale, self._seed)
+
     def _cross_checked(self, matches: Matches, pose: np.ndarray) -> Matches:
         """Weigh matches by coarser scales' votes, and by the votes the other way round."""
-        source, target, options, seed = self._source, self._target, self._options, self._seed
+        source, target = self._source, self._target
         everywhere, shares = np.arange(len(target.voters)), matches.shares.astype(float)
-        for level in range(1, options.scales):
-            coarse = source.scale.coarser(level).supervoxels(source.scan)
-            encoding = encode(source.scan, coarse, self._focus, source.scale, seed + level)
+        for encoding, parents in self._coarser:
             votes = target.matches(encoding, pose, everywhere, keep=2 * _KEPT)
-            parents = source.supervoxels.majority(coarse.indices)[matches.sources]
-            backing = (votes.sources[:, None] == parents[..., None]) * votes.shares[:, None]
-            shares *= backing.sum(axis=2) + votes.shares[:, -1:] / 2
-        shares **= 1 / options.scales
-        if options.mutual:
-            encoding = encode(target.scan, target.supervoxels, _body(target), target.scale, seed)
+            is_parent = votes.sources[:, None] == parents[matches.sources][..., None]
+            shares *= (is_parent * votes.shares[:, None]).sum(axis=2) + votes.shares[:, -1:] / 2
+        shares **= 1 / self._options.scales
+        if self._options.mutual:
             among = np.arange(len(source.voters))
-            back = source.matches(encoding, np.linalg.inv(pose), among, keep=_KEPT)
+            back = source.matches(self._target_encoding, np.linalg.inv(pose), among, keep=_KEPT)
             shares *= matches.mutual(back, everywhere)
         order = np.argsort(-shares, axis=1, kind="stable")
         return Matches(*(np.take_along_axis(part, order, 1) for part in (matches.sources, shares)))

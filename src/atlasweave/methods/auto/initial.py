@@ -81,11 +81,11 @@ def _mirror_image_fits_better(
 
 def _gains_from_even_shading(location: Location, library: Library, scan: Scan) -> bool:
     """Shading of middling strength may be the anatomy's, so the atlases' fit decides."""
-    settings = library.settings
-    box = expected_box(
-        scan.grid, PlacedAtlas.all_of(library, _voters(location, library, 2)), settings
-    )
-    if settings.hounsfield_window or box is None or without_bias(crop := scan.crop(box)) is crop:
+    if library.settings.hounsfield_window:
+        return False
+    placed = PlacedAtlas.all_of(library, _voters(location, library, _QUICK_VOTE.atlases))
+    box = expected_box(scan.grid, placed, library.settings)
+    if box is None or without_bias(crop := scan.crop(box)) is crop:
         return False
     even, plain = (
         _vote_at(location, library, scan, _QUICK_VOTE, evenly=on) for on in (True, False)
