@@ -1,5 +1,6 @@
 """Finding what a person has made of a scan's label maps."""
 
+import shutil
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -10,10 +11,10 @@ from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure
-from atlasweave.results.checksums import FileGroup
+from atlasweave.results.checksums import CHECKSUMS, FileGroup
 from atlasweave.results.origin import labels_fingerprint
 from atlasweave.results.records import ScanRecord
-from atlasweave.results.scan_files import label_files, label_maps_in, read_on_grid
+from atlasweave.results.scan_files import LABELS_ENDING, label_files, label_maps_in, read_on_grid
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
 
@@ -29,6 +30,18 @@ class EditedLabels:
     labels: LabelMap
     superseded: list[str]
     """Earlier corrections, in other formats, that differ from it."""
+
+
+def unedited_name(name: str) -> str:
+    """Where a copy of the model's labels lies. `refine` finds a person's edits by it."""
+    return f"{CHECKSUMS}/unedited/{name}{LABELS_ENDING}"
+
+
+def keep_unedited(draft: Path, name: str) -> None:
+    """Add that copy to a scan's new files."""
+    copy = draft / unedited_name(name)
+    copy.parent.mkdir(parents=True, exist_ok=True)
+    shutil.copyfile(draft / (name + LABELS_ENDING), copy)
 
 
 def edited_files(group: FileGroup) -> list[str]:
