@@ -28,7 +28,7 @@ class Segmentation:
 
     @property
     def status(self) -> str:
-        """One of `labelled`, `up to date` and `corrected`."""
+        """One of `labelled`, `up to date`, `corrected` and `refined`."""
         return self._result.status
 
     @property

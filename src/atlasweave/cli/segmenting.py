@@ -75,7 +75,7 @@ def segment(
         )
     except atlasweave.SomeScansFailed as failure:
         results = failure.results
-    _sum_up(results, output)
+    sum_up(results, output)
     raise Exit(1 if results.failures else 0)
 
 
@@ -127,7 +127,7 @@ def methods(
         table(name, ("Setting", *presets), rows)
 
 
-def _sum_up(results: Segmentations, output: Path) -> None:
+def sum_up(results: Segmentations, output: Path) -> None:
     for result in results:
         warn(f"{result.name}: {note}" for note in result.record.notes)
         warn(f"{result.name} is doubtful: {doubt}" for doubt in result.record.doubts)

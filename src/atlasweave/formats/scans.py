@@ -52,6 +52,8 @@ class ReadOptions:
     """Which DICOM series to read where a folder has several: its number or UID."""
     same_grid: bool = False
     """Labels of their scan's shape lie on its grid, whatever their header says."""
+    structures: tuple[str, ...] = ()
+    """The names or ids of the only structures to read. By default, all are."""
 
 
 DEFAULTS = ReadOptions()

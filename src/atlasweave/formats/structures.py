@@ -4,12 +4,13 @@ import colorsys
 import json
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, listed, reading
+from atlasweave.formats.overlaps import combinations_of, joined
 from atlasweave.formats.structure_names import matching_keys, namesakes_among
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
@@ -33,6 +34,19 @@ def structures_for(ids: Iterable[int], known: Iterable[Structure] = ()) -> tuple
     """A structure for each id. One that nobody has named is called `label_<id>`."""
     by_id = {structure.id: structure for structure in known}
     return tuple(by_id.get(int(n)) or Structure(int(n), f"label_{n}") for n in ids)
+
+
+def structures_having(
+    values: Collection[int], named: Iterable[Structure], first: Sequence[Structure] = ()
+) -> tuple[Structure, ...]:
+    """`first`, and then in order of id whatever further structures some label values stand for."""
+    by_id = {structure.id: structure for structure in first}
+    for structure in named:
+        by_id[structure.id] = joined(by_id.get(structure.id, structure), structure)
+    kept = [by_id.pop(structure.id) for structure in first]
+    new = [structure for structure in by_id.values() if not structure.values.isdisjoint(values)]
+    new += structures_for(set(values) - combinations_of((*kept, *new)).keys())
+    return *kept, *sorted(new, key=lambda structure: structure.id)
 
 
 def ignore_id(structures: Iterable[Structure]) -> int | None:

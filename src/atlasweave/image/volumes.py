@@ -31,6 +31,8 @@ class Scan(Volume):
     modality: Modality | None = None
     """What the file or its data set states, if anything."""
     further_channels: tuple[np.ndarray, ...] = ()
+    channel_names: tuple[str, ...] = ()
+    """What its data set calls each channel, if anything, such as a BIDS suffix."""
 
     @property
     def channels(self) -> tuple[np.ndarray, ...]:
@@ -65,14 +67,21 @@ class Structure:
     """An anatomical structure, and the label values that stand for it."""
 
     id: int
-    """The label value of the voxels that belong to it alone."""
+    """Its main label value. If it lies within another structure, that one has the value too."""
     name: str
     colour: tuple[int, int, int] | None = None
     aliases: tuple[str, ...] = ()
     """Other names that files may give it, such as those that it had before a `rename`."""
     overlap_values: tuple[int, ...] = ()
-    """A label value for each distinct combination of structures that it shares voxels with."""
+    """Its other label values: one for each further combination of structures that it is in."""
 
     @property
     def values(self) -> frozenset[int]:
         return frozenset((self.id, *self.overlap_values))
+
+    def mask_in(self, voxels: np.ndarray) -> np.ndarray:
+        """Which voxels of a map of label values belong to it."""
+        mask = voxels == self.id
+        for value in self.overlap_values:
+            mask |= voxels == value
+        return mask

@@ -24,6 +24,11 @@ class Measurement:
     """In the scan's own units; None for a structure that was not found."""
     confidence: float | None
     """The Dice to expect, where the method can tell."""
+    overlap_values: tuple[int, ...] = ()
+
+    @property
+    def structure(self) -> Structure:
+        return Structure(self.id, self.name, overlap_values=self.overlap_values)
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,9 @@ class ScanRecord:
     """The atlas that has this scan's very voxels, if the library has one."""
     failure: str | None = None
     """Why the latest run failed on this scan. The other fields are then an earlier run's."""
+    subject: str | None = None
+    session: str | None = None
+    """With `subject`, what a BIDS file name states."""
 
     @property
     def warnings(self) -> tuple[str, ...]:
@@ -114,7 +122,7 @@ def write_cohort_table(path: Path, records: Sequence[ScanRecord]) -> None:
     rows = [
         (
             record.name,
-            *astuple(measurement),
+            *astuple(measurement)[:5],
             "corrected" if record.corrected else record.method,
             " ".join(record.warnings),
         )

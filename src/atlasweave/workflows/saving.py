@@ -19,6 +19,7 @@ from atlasweave.results.corrections import (
     content_of,
     edited_files,
     find_correction,
+    keep_unedited,
     set_aside,
     with_resaved,
 )
@@ -84,6 +85,7 @@ class ScanOutput:
             origin, overwrite=job.overwrite, keep=keep, read_back=read_back
         ) as draft:
             errors = self._write_labels(draft, (NIFTI, *job.formats), labels, structures)
+            keep_unedited(draft, self.name)
             for structure in structures if job.probabilities else ():
                 path = draft / probability_name(self.name, structure.id)
                 write_scan(path, labelled.probability(structure.id), scan)

@@ -49,6 +49,8 @@ class LoadedCase:
     notes: tuple[str, ...] = ()
     structures: tuple[Structure, ...] = ()
     """Those that the label file names."""
+    absent_ids: tuple[int, ...] = ()
+    """The overlaps that its structures have in other cases, but not here."""
 
 
 def open_dataset(path: str | os.PathLike, options: ReadOptions = DEFAULTS) -> Dataset:

@@ -57,13 +57,24 @@ def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal])
         )
         raise Refusal(folder, "is not a data set", fix)
     image_folder, label_folder = (inside[name] for name in layout)
+    return cases_in_folders(image_folder, label_folder, options, refusals, _listed_pairs(folder))
+
+
+def cases_in_folders(
+    image_folder: Path,
+    label_folder: Path,
+    options: ReadOptions,
+    refusals: list[Refusal],
+    listed: Mapping[str, str] | None = None,
+) -> list[Case]:
+    """Likewise, by their names or as they are `listed`."""
     images = [ScanSource(name_of(file), file) for file in volume_files(image_folder)]
     images += series_below(image_folder)
     sources = volume_files(label_folder)
     sources += [path for path in entries(label_folder) if path.is_dir() or is_dicom(path)]
     for place in (image_folder, label_folder, *filter(Path.is_dir, sources)):
         report_other_images(place)
-    labels = by_case(sources, {folded(image.name) for image in images}, _listed_pairs(folder))
+    labels = by_case(sources, {folded(image.name) for image in images}, listed)
     groups: dict[str, list[tuple[int | None, ScanSource]]] = defaultdict(list)
     for image in images:
         case, channel = split_channel(image.name)
