@@ -7,7 +7,7 @@ is killed.
 
 import hashlib
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from atlasweave.runtime.atomic import files_under, flush, published, staging, sy
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
 from atlasweave.runtime.json_files import read_typed, write_typed
+from atlasweave.runtime.locks import exclusive
 
 CHECKSUMS = ".receipts"
 
@@ -68,6 +69,10 @@ class FileGroup:
                 "Move it, choose another folder, or pass --overwrite."
             )
 
+    def locked(self) -> AbstractContextManager[None]:
+        """Keep `replacing` from moving files in, so that an edit can be saved. Not re-entrant."""
+        return exclusive(self.folder / CHECKSUMS, _path(self.folder, self.key).stem)
+
     @contextmanager
     def replacing(
         self,
@@ -82,18 +87,19 @@ class FileGroup:
         Of the group's other files, only those in `keep` and those that were changed remain.
         `read_back` gives a new file's entry in `contents`, if it needs one.
         """
-        with staging(self.folder) as draft:
+        with staging(self.folder) as draft, ExitStack() as stack:
             yield draft
             files = {
                 path.relative_to(draft).as_posix(): file_hash(path) or ""
                 for path in files_under(draft)
             }
-            if not overwrite:
-                self.refuse_foreign(files)
             flush(draft)
             kept = {name: self.files[name] for name in keep if name not in files}
             contents = {name: self.contents[name] for name in kept if name in self.contents}
             contents |= {name: content for name in files if (content := read_back(draft / name))}
+            stack.enter_context(self.locked())
+            if not overwrite:
+                self.refuse_foreign(files)
             others = {*self.files, *self.replaced} - {*files, *kept}
             stale = [name for name in others if _is_inside(name) and not self.is_foreign(name)]
             # A correction that is overwritten must still count as one if it is restored.

@@ -77,7 +77,8 @@ def _has_same_labels(folder: Path, record: ScanRecord, verdict: Verdict) -> bool
         if checksum == group.files[file]:
             content: str | None = group.origin.labels
         else:
-            content = group.origin.grid and content_of(folder / file, group.origin.grid, known)
+            grid = group.origin.grid
+            content = content_of(folder / file, grid, known) if grid else None
         if content != verdict.labels:
             return False
     return True

@@ -30,9 +30,9 @@ _ATTEMPT_S = 0.1
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
-    """Wait until no other writer holds the folder, and hold it."""
-    with _locked(folder / LOCK_FILE, _wait_for):
+def exclusive(folder: Path, part: str = "") -> Iterator[None]:
+    """Wait until no other writer holds the folder, or a named part of it, and hold that."""
+    with _locked(folder / f"{part}{LOCK_FILE}", _wait_for):
         yield
 
 
