@@ -1,0 +1,1 @@
+"""From labels that were drawn on some voxels to the voxels around them."""

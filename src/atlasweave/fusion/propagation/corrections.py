@@ -1,0 +1,124 @@
+"""Spreading a person's corrections of a label map in 3D."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from scipy.spatial import KDTree
+
+from atlasweave.fusion.geodesic import euclidean_distance
+from atlasweave.fusion.propagation.edits import interpret
+from atlasweave.fusion.propagation.outline import (
+    SURROUNDINGS,
+    Features,
+    Similarity,
+    moved,
+    pixel_mm,
+    sample_voxels,
+    shape_score,
+    signed_distance,
+    surface,
+)
+from atlasweave.fusion.propagation.regression import Regression
+from atlasweave.image.filters import gaussian
+from atlasweave.image.grid import Box, bounding_box
+from atlasweave.image.volumes import Scan
+from atlasweave.runtime.threads import thread_map
+
+# These were chosen on atlases that were labelled from the others.
+_KERNELS = (
+    Similarity(per_pixel=1 / 8, intensity=0.3, local_mean=0, wide_mean=0.1, texture=0.2, normal=2),
+    Similarity(
+        per_pixel=1 / 18, intensity=1, local_mean=0.4, wide_mean=0.5, texture=1.5, normal=0.15
+    ),
+)
+_SAMPLES = 1000
+_NOISE = 1.0
+_DEEPEST = 6
+"""Pixels. The old outline is no surer of what lies deeper than this."""
+_FLATNESS = 5
+"""The weight of the smoothed mask, by which flat faces hold better than corners."""
+_MARGIN_POWER = 0.15
+"""A known voxel's score must reach its depth in the corrected slice, to this power."""
+_USUAL_THICKNESS, _THICKNESS_POWER = 4, 0.6
+"""A thick error reaches further than a thin one, so kernels widen with its depth in pixels."""
+_REACH = 30
+"""Pixels from the edits' bounding box, beyond which nothing changes."""
+
+
+@dataclass(frozen=True, eq=False)
+class Refinement:
+    labels: np.ndarray
+    known: np.ndarray
+    """The voxels that a person has edited or vouched for, in this round or an earlier one."""
+
+
+def spread_corrections(
+    scan: Scan, before: np.ndarray, after: np.ndarray, known: np.ndarray | None = None
+) -> Refinement:
+    """Redraw the labels around the edits that made `after` of `before`.
+
+    The edited voxels and the `known` ones keep their labels. Elsewhere, a label gives way to
+    another only if it did so somewhere in the edits.
+    """
+    edited = before != after
+    labels, vouched = interpret(scan, before, after)
+    if known is not None:
+        np.copyto(labels, after, where=known)
+        vouched |= known
+    places = np.argwhere(edited)
+    old, new = before[edited], after[edited]
+    structures = np.setdiff1d([old, new], 0).tolist()
+    redraw = partial(_redrawn, scan, before, labels, vouched)
+    changes = dict(zip(structures, thread_map(redraw, structures), strict=True))
+    result, best = labels.copy(), np.zeros(labels.shape, np.float32)
+    for label, (box, scores) in changes.items():
+        if (was := old == label).any():
+            lost = np.argwhere(scores < 0) + [span.start for span in box]
+            _, nearest = KDTree(places[was] * scan.grid.spacing_mm).query(
+                lost * scan.grid.spacing_mm
+            )
+            result[tuple(lost.T)] = new[was][nearest]
+    for label, (box, scores) in changes.items():
+        gained = (scores > best[box]) & np.isin(labels[box], old[new == label])
+        result[box][gained], best[box][gained] = label, scores[gained]
+    return Refinement(result, vouched)
+
+
+def _redrawn(
+    scan: Scan, before: np.ndarray, after: np.ndarray, known: np.ndarray, label: int
+) -> tuple[Box, np.ndarray]:
+    """A box, and in it the score of each voxel that joins (+) or leaves (-) a structure."""
+    was, is_now, unit_mm = before == label, after == label, pixel_mm(scan.grid)
+    box = scan.grid.grow(bounding_box(was != is_now) or scan.grid.whole, _REACH * unit_mm)
+    spacing = scan.grid.spacing_mm / unit_mm
+    was, is_now, known = was[box], is_now[box], known[box]
+    # Strokes have been grown already, and count as part of the old outline.
+    was = np.where(known, was, is_now)
+    depth = signed_distance(was, spacing, _REACH)
+    thickness = np.percentile(np.abs(depth[was != is_now]), 90)
+    prior = shape_score(depth.clip(-_DEEPEST, _DEEPEST))
+    prior += _FLATNESS * (gaussian(was, 1 / spacing) - 0.5)
+    drawn_depth = np.where(
+        is_now,
+        *(
+            euclidean_distance(known & other, spacing_mm=spacing, reach_mm=2 * SURROUNDINGS)
+            for other in (~is_now, is_now)
+        ),
+    )
+    distance = np.where(was != is_now, 0, np.minimum(np.abs(depth), drawn_depth))
+    samples = sample_voxels(known, distance, _SAMPLES)
+    features = Features.of(scan.voxels[box], depth, spacing, samples)
+    scales = np.array([kernel.scales for kernel in _KERNELS])
+    scales[:, :3] /= (thickness / _USUAL_THICKNESS) ** _THICKNESS_POWER
+    is_inside = is_now.take(samples)
+    margins = np.where(is_inside, 1, -1) * drawn_depth.take(samples) ** _MARGIN_POWER
+    shift = Regression.fit_bounds(
+        scales, features.at(samples), margins - prior.take(samples), is_inside, noise=_NOISE
+    )
+
+    def score(voxels: np.ndarray) -> np.ndarray:
+        return prior.take(voxels) + shift(features.at(voxels))
+
+    start = surface(is_now) | surface(was != is_now)
+    return box, moved(is_now, score, start, ~known & np.isfinite(scan.voxels[box]))

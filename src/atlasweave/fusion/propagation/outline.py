@@ -1,0 +1,142 @@
+"""One structure's outline: what its voxels look like, and moving it to where a score is zero.
+
+Lengths are in pixels, the middle one of a grid's three spacings, since drawing and noise both
+have that scale.
+"""
+
+from collections.abc import Callable
+from dataclasses import astuple, dataclass
+
+import numpy as np
+
+from atlasweave.fusion.geodesic import euclidean_distance
+from atlasweave.image.filters import gaussian
+from atlasweave.image.grid import Grid
+
+BAND = 3
+"""Most samples lie this near to an outline."""
+SURROUNDINGS = 8
+"""The others lie this near."""
+
+_SURROUNDINGS_WEIGHT = 0.25
+_APART = 1e6
+"""A spacing that keeps slices from seeing each other."""
+
+
+@dataclass(frozen=True)
+class Similarity:
+    """One kernel: how fast two voxels stop being alike, for each way in which they can differ."""
+
+    per_pixel: float
+    intensity: float
+    """Per standard deviation around the outline, like the next three."""
+    local_mean: float
+    wide_mean: float
+    texture: float
+    normal: float
+    """The direction in which the outline faces. It keeps a thin structure's two sides apart."""
+
+    @property
+    def scales(self) -> np.ndarray:
+        """For the columns of `Features.at`."""
+        return np.repeat(astuple(self), (3, 1, 1, 1, 1, 3))
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    spacing: np.ndarray
+    appearance: tuple[np.ndarray, ...]
+    smooth_depth: np.ndarray
+
+    @classmethod
+    def of(
+        cls, image: np.ndarray, depth: np.ndarray, spacing: np.ndarray, samples: np.ndarray
+    ) -> Features:
+        """Intensities are standardised at the flat indices `samples`, so no window is needed."""
+        values = image.take(samples)
+        values = values[np.isfinite(values)]
+        low, high = np.percentile(values, [2, 98]) if values.size else (0, 0)
+        deviation = (values.clip(low, high).std() if high > low else 0) or 1
+        standard = ((np.fmin(np.fmax(image, low), high) - low) / deviation).astype(np.float32)
+        fine, local, wide = (gaussian(standard, sigma / spacing) for sigma in (0.7, 2, 4))
+        detail = np.square(standard - fine) + np.square(fine - local)
+        texture = np.sqrt(gaussian(detail, 1.5 / spacing))
+        return cls(spacing, (fine, local, wide, texture), gaussian(depth, 1.5 / spacing))
+
+    def at(self, voxels: np.ndarray) -> np.ndarray:
+        """A row for each flat index."""
+        depth = self.smooth_depth
+        places = np.column_stack(np.unravel_index(voxels, depth.shape))
+        before, after = (depth.take(each) for each in _neighbours(voxels, depth.shape))
+        normals = (after - before) / (2 * self.spacing)
+        looks = [volume.take(voxels) for volume in self.appearance]
+        return np.column_stack([places * self.spacing, *looks, normals]).astype(np.float32)
+
+
+def pixel_mm(grid: Grid) -> float:
+    return float(np.median(grid.spacing_mm))
+
+
+def signed_distance(
+    mask: np.ndarray, spacing: np.ndarray, reach: float, *, in_slices: int | None = None
+) -> np.ndarray:
+    """The depth below a mask's surface, negative outside it. `in_slices` is an axis to ignore."""
+    spacing = np.where(np.arange(3) == in_slices, _APART, spacing)
+    inside, outside = (
+        euclidean_distance(seeds, spacing_mm=spacing, reach_mm=reach) for seeds in (~mask, mask)
+    )
+    return np.where(mask, inside - 0.5, 0.5 - outside)
+
+
+def shape_score(depth: np.ndarray) -> np.ndarray:
+    """What a shape says of a voxel. It grows slowly, so that the image can overrule it."""
+    return np.sign(depth) * np.sqrt(np.abs(depth))
+
+
+def sample_voxels(known: np.ndarray, distance: np.ndarray, count: int) -> np.ndarray:
+    """Flat indices of known voxels, most of them at a small `distance` from an outline."""
+    candidates = np.flatnonzero(known & (distance < SURROUNDINGS))
+    if len(candidates) <= count:
+        return candidates
+    weights = (distance.take(candidates) < BAND) + _SURROUNDINGS_WEIGHT
+    random = np.random.default_rng(0)
+    return random.choice(candidates, count, replace=False, p=weights / weights.sum())
+
+
+def surface(mask: np.ndarray) -> np.ndarray:
+    """The voxels on both sides of a mask's faces."""
+    result = np.zeros(mask.shape, bool)
+    for axis in range(3):
+        values, marks = np.moveaxis(mask, axis, 0), np.moveaxis(result, axis, 0)
+        differs = values[1:] != values[:-1]
+        marks[1:] |= differs
+        marks[:-1] |= differs
+    return result
+
+
+def moved(
+    mask: np.ndarray, score: Callable[[np.ndarray], np.ndarray], start: np.ndarray, free: np.ndarray
+) -> np.ndarray:
+    """The score of each `free` voxel that changes sides, and 0 for all others.
+
+    `score` takes flat indices, and is positive inside. It is asked at `start`, and then beside
+    each voxel that has changed, so the work follows the change and no island appears.
+    """
+    changes, unseen = np.zeros(mask.size, np.float32), free.flatten()
+    front = np.flatnonzero(start & free)
+    while front.size:
+        unseen[front] = False
+        scores = score(front)
+        differs = (scores > 0) != mask.take(front)
+        changes[front[differs]] = scores[differs]
+        beside = np.concatenate(_neighbours(front[differs], mask.shape), axis=None)
+        front = np.unique(beside[unseen[beside]])
+    return changes.reshape(mask.shape)
+
+
+def _neighbours(voxels: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Flat indices of shape (n, 3), one step back and one on. At an edge, the voxel's own."""
+    places = np.column_stack(np.unravel_index(voxels, shape))
+    strides = np.array([shape[1] * shape[2], shape[2], 1])
+    own = voxels[:, None]
+    return own - strides * (places > 0), own + strides * (places < np.array(shape) - 1)
