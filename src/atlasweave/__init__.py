@@ -7,6 +7,7 @@
 
 lazy from atlasweave.api.libraries import add, build, check, info, remove, rename
 lazy from atlasweave.api.matching import match
+lazy from atlasweave.api.refining import refine
 lazy from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
 lazy from atlasweave.api.segmenting import segment
 lazy from atlasweave.api.studies import crossval, demo, evaluate
@@ -26,6 +27,7 @@ __all__ = [
     "evaluate",
     "info",
     "match",
+    "refine",
     "remove",
     "rename",
     "segment",

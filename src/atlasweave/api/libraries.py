@@ -1,7 +1,11 @@
 """Making, changing and describing libraries."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from atlasweave.api.common import (
     PathLike,
@@ -15,17 +19,20 @@ from atlasweave.api.common import (
 )
 from atlasweave.formats.datasets.cases import Dataset, LoadedCase
 from atlasweave.formats.datasets.checks import Problem, check_dataset
-from atlasweave.formats.files import name_of
-from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.formats.files import folded, name_of
+from atlasweave.formats.scans import ReadOptions, ScanSource, Source, named_apart
 from atlasweave.image.volumes import Structure
 from atlasweave.library.library import Library
 from atlasweave.library.summary import LibraryInfo, summarise
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.runtime.threads import thread_map
+from atlasweave.workflows.additions import Addition, additions_in, are_folders_of_cases
 from atlasweave.workflows.build import build_library, checked_pairs, opened_dataset
-from atlasweave.workflows.changes import add_atlas, remove_atlas, rename_structure
+from atlasweave.workflows.changes import add_atlases, remove_atlas, rename_structure
 from atlasweave.workflows.migration import current_library
+
+type Names = str | Sequence[str] | None
 
 
 def check(
@@ -100,11 +107,11 @@ def build(
 
 def add(
     library: PathLike,
-    image: Source,
-    labels: Source,
+    image: Source | Sequence[Source],
+    labels: Source | Sequence[Source],
     *,
-    name: str | None = None,
-    subject: str | None = None,
+    name: Names = None,
+    subject: Names = None,
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -113,26 +120,25 @@ def add(
     scheduler: Scheduler = None,
     progress: Progress = False,
 ) -> LibraryInfo:
-    """Add a labelled scan to a library, and refresh the corrector and the expected Dice.
+    """Add labelled scans to a library, and learn once.
 
-    `name` defaults to the image file's. `overwrite` replaces an atlas of that name. Atlases of
-    one `subject` are never labelled from each other.
+    Parameters
+    ----------
+    image, labels
+        A scan and its labels, two lists of those, or two folders whose files pair up by name.
+        From a folder of `segment`'s, only the corrected and accepted results are taken.
+    name
+        By default the image file's. Several scans take a list.
+    subject
+        One for all, or a list. Atlases of one subject are never labelled from each other.
+    overwrite
+        Replace atlases of the same names.
     """
-    if name is None and not is_path(image):
-        raise InputError("An image in memory has no name. Give the new atlas one with name=.")
-    name = checked_name(name_of(as_path(image)) if name is None else name)
     folder, options = as_path(library), ReadOptions(channel, series, same_grid)
     with working(threads, scheduler, progress):
-        changed, notes = add_atlas(
-            folder,
-            name,
-            as_source(image),
-            as_source(labels),
-            subject=subject,
-            options=options,
-            overwrite=overwrite,
-        )
-    return summarise(folder, changed, notes)
+        additions, skipped = _additions(image, labels, name, subject, options)
+        changed, notes = add_atlases(folder, additions, options=options, overwrite=overwrite)
+    return summarise(folder, changed, (*skipped, *notes))
 
 
 def remove(
@@ -184,3 +190,38 @@ def opened_library(
         with working(threads, scheduler, progress):
             opened = stack.enter_context(current_library(as_path(library)))
         yield opened
+
+
+def _additions(
+    images: Source, labels: Source, names: Names, subjects: Names, options: ReadOptions
+) -> tuple[list[Addition], list[str]]:
+    images, labels = as_source(images), as_source(labels)
+    notes: list[str] = []
+    if are_folders_of_cases(images, labels):
+        found, notes = additions_in(images, labels, options)
+    else:
+        scans, maps = (list(map(as_source, _as_list(each))) for each in (images, labels))
+        if len(scans) != len(maps) or not scans:
+            raise InputError(f"Give one label map for each scan, not {len(maps)} for {len(scans)}.")
+        if all(map(is_path, scans)):
+            defaults = [s.name for s in named_apart([ScanSource(name_of(p), p) for p in scans])]
+        elif names is None:
+            raise InputError("An image in memory has no name. Give the new atlas one with name=.")
+        else:
+            defaults = [""] * len(scans)
+        found = list(map(Addition, defaults, scans, maps, strict=True))
+    names = [each.name for each in found] if names is None else _as_list(names)
+    subjects = _as_list(subjects) * (len(found) if isinstance(subjects, str | None) else 1)
+    if not len(names) == len(subjects) == len(found):
+        raise InputError(f"There are {len(found)} scans. Give a name or subject for each, or none.")
+    if len({folded(checked_name(name)) for name in names}) < len(names):
+        raise InputError("Two of the new atlases have one name. Name them apart.")
+    named = zip(found, map(checked_name, names), subjects, strict=True)
+    return [replace(each, name=name, subject=subject) for each, name, subject in named], notes
+
+
+def _as_list(given: Any) -> list[Any]:
+    """A pair that starts with an array is one image, with its affine."""
+    if isinstance(given, list | tuple) and not (given and isinstance(given[0], np.ndarray)):
+        return list(given)
+    return [given]

@@ -20,7 +20,7 @@ from atlasweave.results.scan_files import EXTRA_FORMATS
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.workflows.cohort import segment_cohort
-from atlasweave.workflows.job import Job
+from atlasweave.workflows.job import Job, Outcome
 
 _ALWAYS_WRITTEN = ("nifti", "nii.gz")
 
@@ -99,7 +99,10 @@ def segment(
             overwrite,
         )
         with working(threads, scheduler, progress):
-            outcomes, notes = segment_cohort(job, requests)
+            return gathered_results(*segment_cohort(job, requests))
+
+
+def gathered_results(outcomes: list[Outcome], notes: list[str]) -> Segmentations:
     results = Segmentations(
         tuple(Segmentation(outcome.result) for outcome in outcomes if outcome.result),
         {outcome.name: outcome.error for outcome in outcomes if outcome.error},

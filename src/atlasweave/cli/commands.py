@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from atlasweave import __version__
-from atlasweave.cli import libraries, segmenting, studies
+from atlasweave.cli import libraries, refining, segmenting, studies
 from atlasweave.cli.printing import say
 
 app = Typer(
@@ -41,6 +41,7 @@ for _command in (
     libraries.rename,
     libraries.info,
     segmenting.segment,
+    refining.refine,
     segmenting.match,
     studies.evaluate,
     studies.crossval,

@@ -41,8 +41,8 @@ def build(
 @o.with_shared_options(ignoring=("seed",))
 def add(
     library: o.Library,
-    image: Annotated[Path, Argument(metavar="IMAGE", help="A scan.")],
-    labels: Annotated[Path, Argument(metavar="LABELS", help="Its labels.")],
+    image: Annotated[Path, Argument(metavar="IMAGES", help="A scan, or a folder of scans.")],
+    labels: Annotated[Path, Argument(metavar="LABELS", help="Its labels, or a folder of theirs.")],
     name: Annotated[
         str | None, Option("--name", metavar="NAME", help="Default: the image's name.")
     ] = None,
@@ -55,7 +55,7 @@ def add(
     ] = False,
     **shared: Any,
 ) -> None:
-    """Add a labelled scan to a library."""
+    """Add labelled scans to a library."""
     _describe(
         atlasweave.add(
             library, image, labels, name=name, subject=subject, overwrite=overwrite, **shared

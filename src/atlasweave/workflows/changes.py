@@ -7,9 +7,9 @@ from pathlib import Path
 
 from atlasweave.formats.datasets.cases import load_pair
 from atlasweave.formats.files import listed, portable
-from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
+from atlasweave.formats.scans import DEFAULTS, ReadOptions
 from atlasweave.formats.structure_names import name_key
-from atlasweave.formats.structures import ignore_id, one_line
+from atlasweave.formats.structures import ignore_id, merged_by_name, one_line
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
@@ -18,42 +18,45 @@ from atlasweave.library.store import LearnedArraysError, open_library, read_lear
 from atlasweave.library.subjects import likeness_notes
 from atlasweave.library.succession import are_equal
 from atlasweave.runtime.errors import InputError
+from atlasweave.workflows.additions import Addition
 from atlasweave.workflows.build import assemble, gathered, is_current, save, store_case
 from atlasweave.workflows.migration import update
 
 
-def add_atlas(
+def add_atlases(
     folder: Path,
-    name: str,
-    image: Source,
-    labels: Source,
+    additions: Sequence[Addition],
     *,
-    subject: str | None = None,
     options: ReadOptions = DEFAULTS,
     overwrite: bool = False,
 ) -> tuple[Library, tuple[str, ...]]:
-    """Add an atlas, and learn again. The settings and the other atlases' work are kept."""
+    """Add all of the atlases or none, and learn once. The other atlases' work is kept."""
     with writing(folder):
         manifest = read_manifest(folder)
-        others = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
-        name = _stored_name(name, others)
-        namesake = others.pop(name, None)
-        case = load_pair(image, labels, options, known=manifest.structures)
-        subject = subject or (namesake.subject if namesake else None)
-        atlas = Atlas(name, store_case(folder, case), (), subject, added=True)
-        if namesake and not overwrite and not are_equal(atlas, namesake):
-            raise InputError(
-                f"{folder}: it has another atlas named '{name}'. "
-                "Choose a name with --name, or pass --overwrite to replace that atlas."
-            )
-        changed = _with_atlases(folder, manifest, [*others.values(), atlas], case.structures)
-    notes = [f"{name}: {note}." for note in case.notes]
-    if new := [structure.name for structure in changed.structures[len(manifest.structures) :]]:
-        notes.append(f"{name} brings labels that are new to the library: {listed(new)}.")
-    if twins := [other.name for other in others.values() if other.folder == atlas.folder]:
-        notes.append(f"{name} is the same as atlas {twins[0]}, and so counts twice in votes.")
-    notes += likeness_notes(g for g in changed.by_subject if name in [other.name for other in g])
-    return changed, tuple(notes)
+        atlases = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
+        known, added, notes, errors = manifest.structures, [], [], []
+        for addition in additions:
+            name = _stored_name(addition.name, atlases)
+            try:
+                case = load_pair(addition.image, addition.labels, options, known=known)
+            except InputError as error:
+                errors.append(str(error) if name in str(error) else f"{name}: {error}")
+                continue
+            namesake = atlases.get(name)
+            subject = addition.subject or (namesake.subject if namesake else None)
+            atlases[name] = Atlas(name, store_case(folder, case), (), subject, added=True)
+            if namesake and not overwrite and not are_equal(atlases[name], namesake):
+                errors.append(
+                    f"{folder}: it has another atlas named '{name}'. "
+                    "Choose a name with --name, or pass --overwrite to replace that atlas."
+                )
+            known = merged_by_name(known, case.structures)
+            added.append(atlases[name])
+            notes += [f"{name}: {note}." for note in case.notes]
+        if errors:
+            raise InputError("\n".join(errors))
+        changed = _with_atlases(folder, manifest, list(atlases.values()), known)
+    return changed, (*notes, *_novelties(changed, added, len(manifest.structures)))
 
 
 def remove_atlas(folder: Path, name: str) -> Library:
@@ -91,6 +94,24 @@ def rename_structure(folder: Path, old: str | int, name: str) -> Library:
         update(folder)
         structures = tuple(renamed if other is target else other for other in structures)
         return save(folder, replace(open_library(folder), structures=structures))
+
+
+def _novelties(library: Library, added: Sequence[Atlas], earlier_structures: int) -> list[str]:
+    """What the added atlases bring that is new, or that the library has already."""
+    notes, names = [], {atlas.name for atlas in added}
+    for atlas in added:
+        structures = library.structures[earlier_structures:]
+        if new := [s.name for s in structures if not s.values.isdisjoint(atlas.ids)]:
+            notes.append(f"{atlas.name} brings labels that are new to the library: {listed(new)}.")
+        twins = [
+            a.name for a in library.atlases if a.folder == atlas.folder and a.name != atlas.name
+        ]
+        if twins:
+            notes.append(
+                f"{atlas.name} is the same as atlas {twins[0]}, and so counts twice in votes."
+            )
+    groups = (group for group in library.by_subject if names & {atlas.name for atlas in group})
+    return [*notes, *likeness_notes(groups)]
 
 
 def _stored_name(name: str, stored: Collection[str]) -> str:

@@ -58,7 +58,7 @@ def segment_cohort(job: Job, requests: Sequence[Request]) -> tuple[list[Outcome]
         notes = write_overview(job, folder)
         scans = list(map(partial(_scan_entry, job), requests, outcomes, strict=True))
         write_run(folder, _run_record(job, scans, started, time.perf_counter() - clock))
-    return outcomes, notes + _unused_edits(folder, requests, outcomes)
+    return outcomes, notes + unused_edits(folder, requests, outcomes)
 
 
 def scans_at_once(atlases: Sequence[Atlas]) -> int:
@@ -91,7 +91,7 @@ def _shareable(job: Job, request: Request, message: str) -> str:
     return without_folders(message, (*request.sources, job.folder, job.library_folder))
 
 
-def _unused_edits(
+def unused_edits(
     folder: Path, requests: Sequence[Request], outcomes: Sequence[Outcome]
 ) -> list[str]:
     return [

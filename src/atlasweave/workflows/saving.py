@@ -60,10 +60,7 @@ class ScanOutput:
         """The earlier result if it stands; None if the scan is to be labelled."""
         if self.job.overwrite:
             return None
-        self._refuse_others_result()
-        self._refuse_correction_of_replaced_scan()
-        scan, known = self.inputs.loaded, self.job.library.structures
-        if correction := find_correction(self.group, scan, known):
+        if correction := self.correction():
             return self._keep(correction)
         wanted = self.job.files_of(self.name)
         if self.earlier and set(wanted) <= set(self._up_to_date()):
@@ -74,6 +71,12 @@ class ScanOutput:
             return self._outcome(record, "up to date")
         self.group.refuse_foreign(wanted)
         return None
+
+    def correction(self) -> EditedLabels | None:
+        """A person's edit, if there is one. A result of another scan or library is refused."""
+        self._refuse_others_result()
+        self._refuse_correction_of_replaced_scan()
+        return find_correction(self.group, self.inputs.loaded, self.job.library.structures)
 
     def save(self, labelled: Labelled) -> Outcome:
         job, record, labels = self.job, labelled.record, labelled.labels

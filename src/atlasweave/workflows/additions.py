@@ -1,0 +1,82 @@
+"""From what `add` was given to a list of named pairs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+
+from atlasweave.formats.datasets.layouts import cases_in_folders
+from atlasweave.formats.files import Refusal, listed, volume_files
+from atlasweave.formats.scans import ReadOptions, Source, find_scans, series_below
+from atlasweave.results.checksums import CHECKSUMS
+from atlasweave.results.corrections import edited_files, with_resaved
+from atlasweave.results.records import read_record
+from atlasweave.results.scan_files import scan_group
+from atlasweave.results.verdicts import review_of
+from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.hashes import file_hash
+
+
+@dataclass(frozen=True, eq=False)
+class Addition:
+    name: str
+    image: Source
+    labels: Source
+    subject: str | None = None
+
+
+def are_folders_of_cases(images: Source, labels: Source) -> bool:
+    """A folder may also be one DICOM series, with a folder of its masks."""
+    if not all(isinstance(each, Path) and each.is_dir() for each in (images, labels)):
+        return False
+    if volume_files(images) or (labels / CHECKSUMS).is_dir():
+        return True
+    return len(list(islice(series_below(images), 2))) > 1
+
+
+def additions_in(
+    images: Path, labels: Path, options: ReadOptions
+) -> tuple[Sequence[Addition], list[str]]:
+    """The pairs in two folders, and warnings."""
+    if (labels / CHECKSUMS).is_dir():
+        return _checked_results(images, labels, options)
+    refusals: list[Refusal] = []
+    cases = cases_in_folders(images, labels, options, refusals)
+    if refusals:
+        raise InputError("\n".join(map(str, refusals)))
+    return [Addition(case.name, case.image, case.labels) for case in cases], []
+
+
+def _checked_results(
+    images: Path, folder: Path, options: ReadOptions
+) -> tuple[Sequence[Addition], list[str]]:
+    """A library would learn its own mistakes from results that nobody has looked at."""
+    additions, skipped = [], []
+    for scan in find_scans([images], options):
+        if file := _checked_file(folder, scan.name):
+            additions.append(Addition(scan.name, scan.path, folder / file))
+        else:
+            skipped.append(scan.name)
+    if not additions:
+        problem = f"holds no corrected or accepted result for {listed(skipped)}"
+        raise Refusal(folder, problem, "Correct some, or give one scan and its label map")
+    note = (
+        f"Left out {listed(skipped)}, as {folder} holds no corrected or accepted result for them."
+    )
+    return additions, [note] * bool(skipped)
+
+
+def _checked_file(folder: Path, name: str) -> str | None:
+    if (record := read_record(folder, name)) is None:
+        return None
+    standing = review_of(folder, record).standing
+    if standing == "rejected":
+        return None
+    group = with_resaved(scan_group(folder, name), record)
+    edited = edited_files(group)
+    new = [file for file in edited if file_hash(folder / file) != group.origin.correction]
+    if len(new) > 1:
+        problem = f"was edited, and so was {new[1]}"
+        raise Refusal(folder / new[0], problem, "Give the scan and the one that counts")
+    accepted = [record.labels_file] if standing == "accepted" else []
+    return next(iter(new or edited or accepted), None)

@@ -1,0 +1,145 @@
+"""Spreading the edits that people have saved in an output folder."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from atlasweave.formats.files import Refusal, ending_of, listed
+from atlasweave.formats.writing import write_labels
+from atlasweave.fusion.propagation.corrections import spread_corrections
+from atlasweave.image.volumes import LabelMap
+from atlasweave.results.checksums import FileGroup
+from atlasweave.results.corrections import (
+    EditedLabels,
+    edited_files,
+    set_aside,
+    unedited_name,
+    with_resaved,
+)
+from atlasweave.results.folder import output_folder
+from atlasweave.results.records import read_record
+from atlasweave.results.scan_files import LABELS_ENDING, label_maps_in, read_on_grid, scan_group
+from atlasweave.results.versions import Versions
+from atlasweave.runtime.atomic import published, staging
+from atlasweave.runtime.execution import require_shared, spread
+from atlasweave.runtime.hashes import file_hash
+from atlasweave.workflows.cohort import scans_at_once, unused_edits
+from atlasweave.workflows.job import Job, Outcome, Result, failure_message
+from atlasweave.workflows.overview import refuse_other_structures, write_overview
+from atlasweave.workflows.saving import ScanOutput
+from atlasweave.workflows.segment import Inputs, Request, read_inputs
+
+UNDO = "before-refine"
+
+
+def refine_cohort(
+    job: Job, folder: Path, requests: Sequence[Request]
+) -> tuple[list[Outcome], list[str]]:
+    """The outcome of each scan that has a result in the folder, and warnings about the run."""
+    present = [each for each in requests if label_maps_in(scan_group(folder, each.name))]
+    if not present:
+        names = listed([request.name for request in requests])
+        fix = "Run `segment` with this folder first, then edit its label maps"
+        raise Refusal(folder, f"holds no result for {names}", fix)
+    refuse_other_structures(job, folder, present)
+    with output_folder(folder):
+        require_shared(folder)
+        require_shared(job.library.atlases[0].folder)
+        outcomes = spread(
+            "Refining",
+            partial(_refine_scan, job, folder),
+            present,
+            at_once=scans_at_once(job.library.atlases),
+            recover=lambda request, error: Outcome(
+                request.name, error=failure_message(request, error, "refined")
+            ),
+        )
+        notes = write_overview(job, folder) + unused_edits(folder, present, outcomes)
+    if lacking := sorted({each.name for each in requests} - {each.name for each in present}):
+        notes.append(f"{folder} holds no result for {listed(lacking)}. Run `segment` for those.")
+    if all(outcome.result and outcome.result.status != "refined" for outcome in outcomes):
+        notes.append("There was no new edit to spread. Edit a label map, and save it in place.")
+    return outcomes, notes
+
+
+def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
+    record = read_record(folder, request.name)
+    group = with_resaved(scan_group(folder, request.name), record)
+    checksums = {file: file_hash(folder / file) for file in label_maps_in(group)}
+    if not edited_files(group):
+        if not (record and (grid := group.origin.grid)):
+            raise Refusal(folder / next(iter(checksums)), "is out of date", "Run `segment` again")
+        path = folder / record.labels_file
+        labels = partial(read_on_grid, path, grid, job.library.structures)
+        return Outcome(request.name, Result(record, "up to date", path, labels, None))
+    inputs = read_inputs(request, job.library, job.options)
+    correction = ScanOutput(job, folder, inputs).correction()
+    note = correction and _refine(inputs, group, correction, checksums)
+    # To `segment`, and so from here on, the refined file is a correction like any other.
+    outcome = ScanOutput(job, folder, inputs).reuse()
+    if not (outcome and outcome.result):
+        raise _saved_meanwhile(folder / next(iter(checksums)))
+    if not note:
+        return outcome
+    noted = replace(outcome.result.record, notes=(note,))
+    return replace(outcome, result=replace(outcome.result, record=noted, status="refined"))
+
+
+def _refine(
+    inputs: Inputs, group: FileGroup, correction: EditedLabels, checksums: dict[str, str | None]
+) -> str | None:
+    """Replace a person's labels by refined ones. Returns a note, unless no edit was new."""
+    folder, name, grid = group.folder, inputs.request.name, inputs.loaded.scan.grid
+    if unedited_name(name) not in group.intact():
+        problem = "cannot be refined, as the folder has no copy of the labels before the edit"
+        fix = "Move it out of the folder, run `segment`, and edit the new result"
+        raise Refusal(folder / correction.file, problem, fix)
+    # In canonical orientation, the result does not depend on the file's axis order.
+    orientation = inputs.target.orientation
+    unedited, edited = (
+        np.ascontiguousarray(orientation.turn(labels.voxels))
+        for labels in (read_on_grid(folder / unedited_name(name), grid, ()), correction.labels)
+    )
+    versions = Versions.of(folder, name, unedited)
+    start = versions.start_of(edited)
+    if not (edit_count := np.count_nonzero(edited != start.labels)):
+        return None
+    refined = spread_corrections(inputs.target.scan, start.labels, edited, start.known)
+    nifti = name + LABELS_ENDING
+    with staging(folder) as draft:
+        labels = LabelMap(orientation.turn_back(refined.labels), grid)
+        write_labels(draft / nifti, labels, inputs.loaded)
+        with group.locked():
+            for file, checksum in checksums.items():
+                if file_hash(folder / file) != checksum:
+                    raise _saved_meanwhile(folder / file)
+            kept = _copy_for_undo(folder, name, correction.file)
+            versions.add(start, edited, refined.labels, refined.known)
+            others = [file for file in edited_files(group) if file != correction.file]
+            for file in others:
+                set_aside(folder, file)
+            (draft / nifti).replace(folder / nifti)
+            if correction.file != nifti:
+                (folder / correction.file).unlink()
+    changed_count = np.count_nonzero(refined.labels != edited)
+    return (
+        f"{edit_count:,} edited voxels were kept, and {changed_count:,} more changed. "
+        f"To undo that, copy {kept} over {correction.file}"
+    )
+
+
+def _copy_for_undo(folder: Path, name: str, file: str) -> str:
+    names = (f"{UNDO}/{name}-{number}{ending_of(folder / file) or '.dcm'}" for number in count(1))
+    kept = next(each for each in names if not (folder / each).exists())
+    with published(folder / kept) as draft:
+        shutil.copyfile(folder / file, draft)
+    return kept
+
+
+def _saved_meanwhile(path: Path) -> Refusal:
+    return Refusal(path, "was changed while it was being refined", "Run `refine` again")
