@@ -1,7 +1,7 @@
 """What the verbs have in common."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, TypeGuard
@@ -16,6 +16,9 @@ PathLike = str | os.PathLike[str]
 
 Progress = bool | Listener
 """True shows bars; a function is called with a task's title, its steps done, and its steps."""
+
+Structures = str | int | Iterable[str | int]
+"""Names, aliases or ids."""
 
 _SEEDS = range(2**31)
 
@@ -39,6 +42,11 @@ def as_path(path: PathLike) -> Path:
 
 def as_source(source: Any) -> Any:
     return as_path(source) if is_path(source) else source
+
+
+def chosen_names(structures: Structures) -> tuple[str, ...]:
+    given = structures if isinstance(structures, Iterable) else [structures]
+    return (structures,) if isinstance(structures, str) else tuple(map(str, given))
 
 
 def checked_seed(seed: int) -> int:

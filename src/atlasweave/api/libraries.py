@@ -10,10 +10,12 @@ import numpy as np
 from atlasweave.api.common import (
     PathLike,
     Progress,
+    Structures,
     as_path,
     as_source,
     checked_name,
     checked_seed,
+    chosen_names,
     is_path,
     working,
 )
@@ -37,16 +39,22 @@ type Names = str | Sequence[str] | None
 
 def check(
     dataset: PathLike,
+    output: PathLike | None = None,
     *,
+    structures: Structures = (),
     channel: int | None = None,
     series: str | None = None,
     same_grid: bool = False,
     threads: int | None = None,
     progress: Progress = False,
 ) -> list[Problem]:
-    """List every problem in a data set, errors first, each with its file and fix."""
+    """List every problem in a data set, errors first, each with its file and fix.
+
+    `output` becomes a `dataset.json` to edit, with all structures and their likely aliases.
+    """
+    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
     with working(threads, None, progress):
-        return check_dataset(as_path(dataset), ReadOptions(channel, series, same_grid))
+        return check_dataset(as_path(dataset), options, as_source(output))
 
 
 def build(
@@ -54,6 +62,7 @@ def build(
     output: PathLike,
     *,
     names: Mapping[int, str] | None = None,
+    structures: Structures = (),
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -73,11 +82,14 @@ def build(
         The library's folder.
     names
         Structures' names by label id, in place of those that the data set gives.
+    structures
+        The only ones to learn.
     overwrite
         Learn again even if nothing has changed, and drop all that the data set lacks: other
         atlases, replacements for its own, and new names of structures.
     """
-    options, seed = ReadOptions(channel, series, same_grid), checked_seed(seed)
+    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
+    seed = checked_seed(seed)
     named = tuple(Structure(int(label), name) for label, name in (names or {}).items() if label)
     folder = as_path(output)
     cases: Dataset | Mapping[str, LoadedCase]
@@ -112,6 +124,7 @@ def add(
     *,
     name: Names = None,
     subject: Names = None,
+    structures: Structures = (),
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -134,7 +147,8 @@ def add(
     overwrite
         Replace atlases of the same names.
     """
-    folder, options = as_path(library), ReadOptions(channel, series, same_grid)
+    folder = as_path(library)
+    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
     with working(threads, scheduler, progress):
         additions, skipped = _additions(image, labels, name, subject, options)
         changed, notes = add_atlases(folder, additions, options=options, overwrite=overwrite)

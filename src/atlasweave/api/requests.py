@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from atlasweave.api.common import as_path, as_source, checked_name, is_path
+from atlasweave.formats.archives import located
 from atlasweave.formats.files import Refusal, entries, folded, name_of, portable
 from atlasweave.formats.landmarks import scan_name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
@@ -52,7 +53,7 @@ def _named(scans: Scans, output: Path | None, options: ReadOptions) -> list[tupl
             raise InputError("To mix files with images in memory, pass a mapping from names.")
         names = [f"scan{n}" for n in range(1, len(sources) + 1)] if sources[1:] else ["scan"]
         return list(zip(names, sources, strict=True))
-    paths = [as_path(source) for source in sources]
+    paths = [located(as_path(source)) for source in sources]
     if (
         output
         and output.is_dir()

@@ -16,7 +16,7 @@ from atlasweave.methods.registry import (
     PATCH_METHOD_NAMES,
     choose_method,
 )
-from atlasweave.results.scan_files import EXTRA_FORMATS
+from atlasweave.results.scan_files import FORMATS
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.workflows.cohort import segment_cohort
@@ -62,7 +62,7 @@ def segment(
         A rough segmentation to start from, and points to align by, for the patch methods. For
         several scans, each is a folder of files that are named after the scans.
     formats
-        Further formats to write: "nrrd", "seg.nrrd", "dicom-seg", "rtstruct".
+        Further formats to write: "nrrd", "seg.nrrd", "dicom-seg", "rtstruct", "masks".
     overwrite
         Label every scan again, and replace files that were corrected or written by others.
     seed
@@ -116,9 +116,9 @@ def gathered_results(outcomes: list[Outcome], notes: list[str]) -> Segmentations
 def _extra_formats(formats: str | Iterable[str], folder: Path | None) -> tuple[str, ...]:
     given = [formats] if isinstance(formats, str) else formats
     names = {name.strip().lower().lstrip(".") for text in given for name in text.split(",")}
-    if unknown := sorted(names - {*EXTRA_FORMATS, *_ALWAYS_WRITTEN}):
-        choices = ", ".join(("nifti", *EXTRA_FORMATS))
+    if unknown := sorted(names - {*FORMATS, *_ALWAYS_WRITTEN}):
+        choices = ", ".join(("nifti", *FORMATS))
         raise InputError(f"There is no format '{unknown[0]}'. Choose from: {choices}.")
     if names and folder is None:
         raise InputError("Formats are for files. Give an output folder too.")
-    return tuple(name for name in EXTRA_FORMATS if name in names)
+    return tuple(name for name in FORMATS if name in names)

@@ -2,7 +2,16 @@
 
 from collections.abc import Collection, Iterable, Mapping
 
-from atlasweave.api.common import PathLike, Progress, as_path, as_source, checked_seed, working
+from atlasweave.api.common import (
+    PathLike,
+    Progress,
+    Structures,
+    as_path,
+    as_source,
+    checked_seed,
+    chosen_names,
+    working,
+)
 from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
 from atlasweave.runtime.execution import Scheduler
@@ -21,6 +30,7 @@ def evaluate(
     *,
     images: Source | None = None,
     names: PathLike | None = None,
+    structures: Structures = (),
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -38,6 +48,8 @@ def evaluate(
         The scan, or the folder of scans, to draw the report's pictures on.
     names
         A `dataset.json` or an ITK-SNAP label file that names the structures.
+    structures
+        The only ones to score.
     """
     with working(threads, None, progress):
         return score(
@@ -45,7 +57,7 @@ def evaluate(
             as_source(truth),
             images=as_source(images),
             names=as_source(names),
-            options=ReadOptions(channel, series, same_grid),
+            options=ReadOptions(channel, series, same_grid, chosen_names(structures)),
             output=as_source(output),
             overwrite=overwrite,
         )
@@ -60,6 +72,7 @@ def crossval(
     options: Mapping[str, object] | None = None,
     folds: int | None = None,
     only: Collection[str] = (),
+    structures: Structures = (),
     overwrite: bool = False,
     channel: int | None = None,
     series: str | None = None,
@@ -94,7 +107,7 @@ def crossval(
             folds=folds,
             only=[only] if isinstance(only, str) else only,
             seed=checked_seed(seed),
-            options=ReadOptions(channel, series, same_grid),
+            options=ReadOptions(channel, series, same_grid, chosen_names(structures)),
             output=as_source(output),
             overwrite=overwrite,
         )

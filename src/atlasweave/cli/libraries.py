@@ -14,9 +14,17 @@ lazy from atlasweave.library.summary import LibraryInfo
 
 
 @o.with_shared_options(ignoring=("seed", "scheduler"))
-def check(dataset: o.Dataset, **shared: Any) -> None:
+def check(
+    dataset: o.Dataset,
+    output: Annotated[
+        Path | None,
+        Option("--output", "-o", metavar="FILE", help="Draft a dataset.json, to edit."),
+    ] = None,
+    structures: o.Structures = None,
+    **shared: Any,
+) -> None:
     """List every problem in a data set, with its fix."""
-    problems = atlasweave.check(dataset, **shared)
+    problems = atlasweave.check(dataset, output, structures=structures or (), **shared)
     errors = [str(problem) for problem in problems if problem.severity == "error"]
     error("\n".join(errors))
     warn(str(problem) for problem in problems if problem.severity != "error")
@@ -29,13 +37,18 @@ def check(dataset: o.Dataset, **shared: Any) -> None:
 def build(
     dataset: o.Dataset,
     output: Annotated[Path, Option("--output", "-o", metavar="LIBRARY", help="The new folder.")],
+    structures: o.Structures = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Learn again, and drop all that DATASET lacks.")
     ] = False,
     **shared: Any,
 ) -> None:
     """Turn labelled scans into a library."""
-    _describe(atlasweave.build(dataset, output, overwrite=overwrite, **shared))
+    _describe(
+        atlasweave.build(
+            dataset, output, structures=structures or (), overwrite=overwrite, **shared
+        )
+    )
 
 
 @o.with_shared_options(ignoring=("seed",))
@@ -50,6 +63,7 @@ def add(
         str | None,
         Option("--subject", metavar="ID", help="Whose scan it is, as in a CSV of pairs."),
     ] = None,
+    structures: o.Structures = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Replace an atlas of that name.")
     ] = False,
@@ -58,7 +72,14 @@ def add(
     """Add labelled scans to a library."""
     _describe(
         atlasweave.add(
-            library, image, labels, name=name, subject=subject, overwrite=overwrite, **shared
+            library,
+            image,
+            labels,
+            name=name,
+            subject=subject,
+            structures=structures or (),
+            overwrite=overwrite,
+            **shared,
         )
     )
 

@@ -16,7 +16,8 @@ Dataset = Annotated[
     Path,
     Argument(
         metavar="DATASET",
-        help="A folder with images/ and labels/, a Decathlon or nnU-Net folder, or a CSV of pairs.",
+        help="A folder with images/ and labels/, a Decathlon or nnU-Net folder, a DICOM export, "
+        "or a CSV of pairs.",
     ),
 ]
 Library = Annotated[Path, Argument(metavar="LIBRARY", help="A folder made by `build`.")]
@@ -27,6 +28,10 @@ OptionalOutput = Annotated[
 ]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Also replace files that others wrote or changed.")
+]
+Structures = Annotated[
+    list[str] | None,
+    Option("--structure", metavar="NAME", help="Keep only this name or id. May be repeated."),
 ]
 
 Preset = Annotated[

@@ -46,7 +46,7 @@ def segment(
         Option(
             "--format",
             metavar="F",
-            help="Besides NIfTI: nrrd, seg.nrrd, dicom-seg or rtstruct. May be repeated.",
+            help="Besides NIfTI: nrrd, seg.nrrd, dicom-seg, rtstruct or masks. May be repeated.",
         ),
     ] = None,
     probabilities: Annotated[

@@ -38,12 +38,20 @@ def evaluate(
         Path | None,
         Option("--names", metavar="FILE", help="A dataset.json or an ITK-SNAP label file."),
     ] = None,
+    structures: o.Structures = None,
     overwrite: o.Overwrite = False,
     **shared: Any,
 ) -> None:
     """Score label maps: Dice, surface distances and volumes."""
     scores = atlasweave.evaluate(
-        predicted, truth, output, images=images, names=names, overwrite=overwrite, **shared
+        predicted,
+        truth,
+        output,
+        images=images,
+        names=names,
+        structures=structures or (),
+        overwrite=overwrite,
+        **shared,
     )
     _show(scores, output, "scores.html")
 
@@ -70,6 +78,7 @@ def crossval(
         list[str] | None,
         Option("--only", metavar="NAME", help="Test this case only. May be repeated."),
     ] = None,
+    structures: o.Structures = None,
     overwrite: o.Overwrite = False,
     **shared: Any,
 ) -> None:
@@ -82,6 +91,7 @@ def crossval(
         options=parse_changes(changes or ()),
         folds=folds,
         only=only or (),
+        structures=structures or (),
         overwrite=overwrite,
         **shared,
     )

@@ -1,6 +1,7 @@
 """Reading a prediction and its truth onto one grid that cuts nothing off either."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import isclose
 
 import numpy as np
@@ -10,10 +11,10 @@ from atlasweave.evaluation.pairing import Pair, path_of
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.labels import LoadedLabels, read_labels
 from atlasweave.formats.placement import place_labels
-from atlasweave.formats.scans import LoadedScan, ReadOptions
+from atlasweave.formats.scans import LoadedScan, ReadOptions, blank_scan
 from atlasweave.formats.stored import check_grid
 from atlasweave.image.grid import Grid, hull
-from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Structure
 
 # Contours run along the edges of voxels, which must not count as the next voxel.
 _EDGE_VOXELS = 0.51
@@ -21,7 +22,7 @@ _EDGE_VOXELS = 0.51
 
 def read_pair(
     pair: Pair, image: LoadedScan | None, options: ReadOptions, known: Sequence[Structure]
-) -> tuple[LabelMap, LabelMap, tuple[str, ...]]:
+) -> tuple[LoadedLabels, LoadedLabels, tuple[str, ...]]:
     """The prediction and the truth, on the grid of `image` if there is one, and notes."""
     frames = (image, image) if image else _frames_for_dicom(pair, options, known)
     predicted, truth = (
@@ -29,7 +30,8 @@ def read_pair(
         for source, frame in zip((pair.predicted, pair.truth), frames, strict=True)
     )
     first, second, notes = _on_one_grid(predicted, truth, options)
-    return first, second, tuple(dict.fromkeys(predicted.notes + truth.notes + notes))
+    notes = tuple(dict.fromkeys(predicted.notes + truth.notes + notes))
+    return replace(predicted, labels=first), replace(truth, labels=second), notes
 
 
 def _frames_for_dicom(
@@ -51,7 +53,7 @@ def _frames_for_dicom(
     if kinds[side]:
         grid = _extended(grid, np.concatenate([drawn_points_mm(path) for path in paths if path]))
         check_grid(pair.name, grid)
-    frame = LoadedScan(Scan(np.broadcast_to(np.float32(0), grid.shape), grid), name=anchor.name)
+    frame = LoadedScan(blank_scan(grid), name=anchor.name)
     return frame if kinds[0] else None, frame if kinds[1] else None
 
 

@@ -1,28 +1,76 @@
-"""What the structures of the pairs are called."""
+"""What the structures of the pairs are called, and which of them are scored."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from atlasweave.evaluation.pairing import Pair, path_of
-from atlasweave.formats.datasets.cases import declared_structures
+from atlasweave.formats.choice import chosen_among, require_chosen
+from atlasweave.formats.datasets.structure_lists import (
+    Declaration,
+    declaration_in,
+    read_declaration,
+)
 from atlasweave.formats.files import Refusal, ending_of, is_dicom
 from atlasweave.formats.labels import named_structures
 from atlasweave.formats.scans import Source
-from atlasweave.formats.structure_names import undecorated
-from atlasweave.formats.structures import (
-    merged_by_name,
-    read_dataset_labels,
-    read_itksnap_labels,
-)
+from atlasweave.formats.structure_names import namesakes_among, undecorated
+from atlasweave.formats.structures import read_itksnap_labels
 from atlasweave.image.volumes import Structure
 
 
-def find_structures(pairs: Sequence[Pair], names: Path | None) -> tuple[Structure, ...]:
+@dataclass(frozen=True)
+class Naming:
+    known: tuple[Structure, ...]
+    predicted: tuple[Structure, ...]
+    """What the values of a prediction that names nothing stand for."""
+    chosen: frozenset[int] | None
+    """The only ids to score, if there is a choice."""
+    left_out: tuple[Structure, ...]
+    """Those that only the truth names, beside a list that lacks them."""
+
+    def counts(self, label: int) -> bool:
+        if self.chosen is not None:
+            return label in self.chosen
+        return all(structure.id != label for structure in self.left_out)
+
+
+def find_structures(
+    pairs: Sequence[Pair], names: Path | None, truth: Source = None, choice: Sequence[str] = ()
+) -> Naming:
     """The names in the given file, or else beside the labels; then those inside the labels."""
-    declared = _read_names(names) if names else _names_nearby(pairs[0])
+    own = _first_declaration(_folders_of_prediction(pairs[0]))
+    declared = _read_names(names) if names else _beside_truth(pairs[0], truth) or own
+    declared, results = declared or Declaration(), own.structures if own else ()
     sides = [_named(pair.predicted) for pair in pairs], [_named(pair.truth) for pair in pairs]
-    known = {undecorated(structure.name) for structure in declared}
+    # A truth that names its structures can take the prediction's ids.
+    keys, by_key = namesakes_among(results, declared.structures, *sides[1])
+    is_shared = any(
+        keys[s.name] in by_key for side in (declared.structures, *sides[1]) for s in side
+    )
+    first = results if all(sides[1]) and is_shared and not names else ()
+    listed = declared.merged([], first)
+    _require_link(pairs, sides, listed)
+    known, predicted = (declared.merged(files, first) for files in (sides[0] + sides[1], sides[0]))
+    chosen = None
+    if choice:
+        chosen = require_chosen(path_of(truth) or "the truth", known, choice)
+    elif declared.choice:
+        chosen, _ = chosen_among(known, declared.choice)
+    expected = {structure.name for structure in predicted}
+    return Naming(
+        known,
+        results if any(structure.overlap_values for structure in results) else known,
+        None if chosen is None else frozenset(structure.id for structure in chosen),
+        tuple(s for s in known if s.name not in expected and declared.is_complete and not chosen),
+    )
+
+
+def _require_link(
+    pairs: Sequence[Pair], sides: Sequence[list[list[Structure]]], declared: Sequence[Structure]
+) -> None:
+    known = {undecorated(name) for each in declared for name in (each.name, *each.aliases)}
     for pair, *named in zip(pairs, *sides, strict=True):
         loose = [structure for side in named for structure in side if not structure.id]
         if loose and not all(named) and not any(undecorated(mask.name) in known for mask in loose):
@@ -32,7 +80,6 @@ def find_structures(pairs: Sequence[Pair], names: Path | None) -> tuple[Structur
                 raise Refusal(folder, problem, fix)
             problem = "one side has names without ids, and the other ids without names"
             raise Refusal(pair.name, problem, "Link them with --names and a dataset.json")
-    return merged_by_name(declared, *sides[0], *sides[1])
 
 
 def _named(source: Source) -> list[Structure]:
@@ -40,21 +87,31 @@ def _named(source: Source) -> list[Structure]:
     return [] if path and ending_of(path).startswith(".nii") else named_structures(source)
 
 
-def _read_names(path: Path) -> tuple[Structure, ...]:
+def _read_names(path: Path) -> Declaration:
     is_json = path.suffix.lower() == ".json"
-    found = read_dataset_labels(path) if is_json else read_itksnap_labels(path)
-    if not found:
+    found = read_declaration(path) if is_json else Declaration(read_itksnap_labels(path))
+    if found == Declaration():
         raise Refusal(path, "names no structures", "Give a dataset.json or an ITK-SNAP label file")
     return found
 
 
-def _names_nearby(pair: Pair) -> tuple[Structure, ...]:
-    truth, predicted = path_of(pair.truth), path_of(pair.predicted)
-    folders = [*truth.absolute().parents[:2]] if truth else []
-    if predicted:  # `segment` puts DICOM one folder below its list of labels
-        folders += predicted.absolute().parents[: 2 if is_dicom(predicted) else 1]
+def _beside_truth(pair: Pair, given: Source) -> Declaration | None:
+    folders = [*path.absolute().parents[:2]] if (path := path_of(pair.truth)) else []
+    if (top := path_of(given)) and top.is_dir():  # an export's files may lie at any depth
+        folders += [top, top.absolute().parent]
+    return _first_declaration(folders)
+
+
+def _folders_of_prediction(pair: Pair) -> Sequence[Path]:
+    """`segment` puts further formats one folder below its list of labels."""
+    if not (path := path_of(pair.predicted)):
+        return []
+    return path.absolute().parents[: 2 if is_dicom(path) or path.parent.name == "nrrd" else 1]
+
+
+def _first_declaration(folders: Iterable[Path]) -> Declaration | None:
     for folder in folders:
         with suppress(Refusal):  # nobody asked for these files
-            if found := declared_structures(folder):
+            if (found := declaration_in(folder)) != Declaration():
                 return found
-    return ()
+    return None

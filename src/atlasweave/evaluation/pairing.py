@@ -2,12 +2,14 @@
 
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from atlasweave.evaluation.dicom_labels import referenced_series, series_uid
+from atlasweave.formats.archives import is_zipped, located
+from atlasweave.formats.datasets.exports import cases_in_export
 from atlasweave.formats.datasets.layouts import by_case
 from atlasweave.formats.files import (
     VOLUME_ENDINGS,
@@ -66,7 +68,7 @@ def find_pairs(
 
 
 def path_of(source: Source) -> Path | None:
-    return Path(source) if isinstance(source, str | os.PathLike) else None
+    return located(source) if isinstance(source, str | os.PathLike) else None
 
 
 def _matched(predicted: Path, truth: Path) -> tuple[list[Pair], list[str]]:
@@ -75,6 +77,7 @@ def _matched(predicted: Path, truth: Path) -> tuple[list[Pair], list[str]]:
     for path in _label_files(predicted) or _subfolders(predicted):
         predictions[folded(name_of(path))].append(path)
     truths = by_case(_label_files(truth) + _subfolders(truth), set(predictions))
+    truths = _exported(truth, truths, predictions.keys())
     partners = {}
     for key, paths in predictions.items():
         if found := next((truths.pop(k) for k in _keys(name_of(paths[0])) if k in truths), None):
@@ -100,6 +103,17 @@ def _matched(predicted: Path, truth: Path) -> tuple[list[Pair], list[str]]:
         unmet = [name_of(paths[0]) for paths in truths.values()]
         notes.append(f"Not scored, for lack of a prediction: {listed(unmet)}.")
     return pairs, notes
+
+
+def _exported(
+    folder: Path, truths: dict[str, list[Path]], wanted: Collection[str]
+) -> dict[str, list[Path]]:
+    """The structure sets of an export, if names alone do not find the truths in a folder."""
+    is_met = all(any(key in truths for key in _keys(name)) for name in wanted)
+    if not folder.is_dir() or (is_met and not any(map(is_zipped, entries(folder)))):
+        return truths
+    cases = {folded(case.name): [case.labels] for case in cases_in_export(folder, [])}
+    return cases if len(cases.keys() & wanted) > len(truths.keys() & wanted) else truths
 
 
 def _label_files(path: Path) -> list[Path]:

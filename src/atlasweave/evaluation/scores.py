@@ -1,13 +1,15 @@
 """How well two label maps agree, structure by structure."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 lazy from scipy.ndimage import find_objects
 lazy from scipy.spatial import KDTree
 
+from atlasweave.formats.structures import structures_having
 from atlasweave.image.grid import Box, Grid, bounding_box, hull
-from atlasweave.image.volumes import LabelMap
+from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.threads import thread_map
 
 _LARGEST_DIRECT_ID = 2**16
@@ -27,19 +29,41 @@ class Score:
     true_ml: float
 
 
-def score_labels(predicted: LabelMap, truth: LabelMap) -> tuple[Score, ...]:
-    """Score every id that either map holds, in order. Both maps lie on the truth's grid."""
+def score_labels(
+    predicted: LabelMap,
+    truth: LabelMap,
+    predicted_structures: Sequence[Structure] = (),
+    true_structures: Sequence[Structure] = (),
+) -> tuple[Score, ...]:
+    """Score every id that either map holds, in order. Both maps lie on the truth's grid.
+
+    A side's structures say which of its values are overlaps, so that each is scored whole.
+    """
     first, second, grid = predicted.voxels, truth.voxels, truth.grid
     if second.flags.f_contiguous:  # as files are read; walking memory in order is far quicker
         first, second = first.T, second.T
         grid = Grid(second.shape, grid.affine[:, [2, 1, 0, 3]])
-    sides = _boxes(first), _boxes(second)
+    sides = _located(first, predicted_structures), _located(second, true_structures)
 
     def score(label: int) -> Score:
-        box = hull(boxes[label] for boxes in sides if label in boxes)
-        return _score(label, first[box] == label, second[box] == label, grid)
+        box = hull(side[label][1] for side in sides if label in side)
+        found, wanted = (
+            side[label][0].mask_in(voxels[box])
+            if label in side
+            else np.zeros_like(voxels[box], bool)
+            for side, voxels in zip(sides, (first, second), strict=True)
+        )
+        return _score(label, found, wanted, grid)
 
     return tuple(thread_map(score, sorted({*sides[0], *sides[1]})))
+
+
+def _located(voxels: np.ndarray, known: Sequence[Structure]) -> dict[int, tuple[Structure, Box]]:
+    boxes = _boxes(voxels)
+    return {
+        structure.id: (structure, hull(boxes[value] for value in structure.values & boxes.keys()))
+        for structure in structures_having(boxes.keys(), known)
+    }
 
 
 def _boxes(voxels: np.ndarray) -> dict[int, Box]:

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import quote
 
+from atlasweave.formats.archives import ZIP, ZipPath
 from atlasweave.runtime.errors import InputError
 
 NIBABEL_ENDINGS = (".nii.gz", ".nii", ".hdr.gz", ".hdr", ".img.gz", ".img", ".mgz", ".mgh")
@@ -26,6 +27,7 @@ VOLUME_ENDINGS = (
 )
 _PICTURE_ENDINGS = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".jp2")
 _ARRAY_ENDINGS = (".vtk", ".npy", ".npz", ".h5", ".hdf5", ".mat", ".zarr")
+_A_ZIP = "a zip file that can be read", "Unzip it, or export it again"
 
 _UNPORTABLE = re.compile(r'[<>:"/\\|?*\x00-\x1f\ud800-\udfff]')
 _DEVICE = re.compile(r"^(con|prn|aux|nul|conin\$|conout\$|(com|lpt)[\d¹²³])(?= *(\.|$))", re.I)
@@ -67,6 +69,8 @@ def ending_of(path: Path) -> str:
 
 def stem_of(path: Path) -> str:
     """A file's name less its format ending, or a folder's own name."""
+    if path.suffix.lower() == ZIP:
+        return path.stem
     if path.is_dir():
         return path.resolve().name if path.name in ("", "..") else path.name
     return path.name[: len(path.name) - len(ending_of(path))]
@@ -105,7 +109,9 @@ def folded(name: str) -> str:
 def entries(folder: Path) -> list[Path]:
     """A folder's contents in order, less what operating systems and archivers leave there."""
     litter = ("__macosx", "thumbs.db", "desktop.ini")
-    with reading(folder, "a folder", "Check the path"):
+    with reading(
+        folder, *(_A_ZIP if isinstance(folder, ZipPath) else ("a folder", "Check the path"))
+    ):
         paths = sorted(folder.iterdir())
     return [p for p in paths if not p.name.startswith(".") and p.name.lower() not in litter]
 
@@ -135,9 +141,10 @@ def is_dicom(path: Path) -> bool:
     if not path.is_file() or path.name.upper() == "DICOMDIR":
         return False
     ending = ending_of(path)
-    if ending in VOLUME_ENDINGS and not os.access(path, os.R_OK):
+    is_zipped = isinstance(path, ZipPath)
+    if ending in VOLUME_ENDINGS and not (is_zipped or os.access(path, os.R_OK)):
         return False  # refused in its turn, as a volume
-    with reading(path, "a file"), path.open("rb") as file:
+    with reading(path, *(_A_ZIP if is_zipped else ["a file"])), path.open("rb") as file:
         start = file.read(132)
     # Old files have no preamble, and open with an element of group 8. Bare voxels may, too.
     is_bare = path.suffix.lower() == ".raw" or (

@@ -53,11 +53,13 @@ def channel_labels(stored: Stored, channel: int) -> LabelMap:
     return LabelMap(_ids(stored, stored.slabs(channel)), stored.grid)
 
 
-def stored_labels(stored: Stored, choice: int | None, scan_channels: int | None) -> Noted:
-    """A file's label map, with notes. `scan_channels` is None if its scan is not known.
+def stored_labels(
+    stored: Stored, choice: int | None, scan_channels: int | None
+) -> Noted | list[Segment]:
+    """A file's label map with notes or, if it holds masks that overlap, those.
 
-    `choice` picks among a scan's channels, so it applies only to a file that has a label map
-    for each of those.
+    `scan_channels` is None if its scan is not known. `choice` picks among a scan's channels, so
+    it applies only to a file that has a label map for each of those.
     """
     if stored.channels == 1:
         return channel_labels(stored, 0), ()
@@ -69,7 +71,7 @@ def stored_labels(stored: Stored, choice: int | None, scan_channels: int | None)
     for channel in channels:
         cover[channel.box] += channel.ids != 0
     if are_masks and (background := _background(stored, channels, cover)) is not None:
-        return _from_masks(stored, channels[:background] + channels[background + 1 :])
+        return _from_masks(stored, channels[:background] + channels[background + 1 :], cover)
     # One anatomy's time points overlap, unless only one of them is labelled.
     are_apart = cover.max() == 1 and sum(channel.highest > 0 for channel in channels) > 1
     follows_scan = scan_channels == len(channels) or (scan_channels is None and choice is not None)
@@ -79,7 +81,7 @@ def stored_labels(stored: Stored, choice: int | None, scan_channels: int | None)
             raise Refusal(stored.name, problem, _SAVE_IDS)
         return _from_colours(stored, channels)
     if are_masks and (are_apart or not follows_scan):
-        return _from_masks(stored, channels)
+        return _from_masks(stored, channels, cover)
     if not (follows_scan or scan_channels in (1, None)):
         problem = f"holds {len(channels)} label maps, for a scan of {scan_channels} channels"
         raise Refusal(stored.name, problem, "Save the one that belongs to the scan by itself")
@@ -106,7 +108,7 @@ def _background(stored: Stored, masks: list[_Channel], cover: np.ndarray) -> int
     return max(corner_counts, key=corner_counts.__getitem__, default=None)
 
 
-def _from_masks(stored: Stored, masks: list[_Channel]) -> Noted:
+def _from_masks(stored: Stored, masks: list[_Channel], cover: np.ndarray) -> Noted | list[Segment]:
     """Masks are numbered from 1, unless each is filled with an id of its own."""
     filled = [mask for mask in masks if mask.highest]
     ids = [mask.highest for mask in filled]
@@ -115,6 +117,8 @@ def _from_masks(stored: Stored, masks: list[_Channel]) -> Noted:
     else:
         structures = structures_for(range(1, len(masks) + 1))
     segments = [Segment(s, partial(m.on, stored)) for s, m in zip(structures, masks, strict=True)]
+    if cover.max() > 1:
+        return segments
     labels, _, notes = overlay(stored.name, segments, structures, stored.grid)
     return labels, notes
 

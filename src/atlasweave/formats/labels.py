@@ -9,10 +9,13 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasweave.formats.archives import located
+from atlasweave.formats.choice import chosen_among, keeping, require_chosen
 from atlasweave.formats.files import (
     Refusal,
     entries,
     is_dicom,
+    listed,
     printable,
     reading,
     stem_of,
@@ -20,17 +23,20 @@ from atlasweave.formats.files import (
 )
 from atlasweave.formats.headers.units import SpaceUnits
 from atlasweave.formats.label_values import SWAPPED, Noted, channel_labels, stored_labels
+from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.placement import place_labels
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
 from atlasweave.formats.segments import Segment, overlay
 from atlasweave.formats.stored import Stored, check_extent, slabs_of
-from atlasweave.formats.structure_names import without_case_name
+from atlasweave.formats.structure_names import namesakes_among, without_case_name
 from atlasweave.formats.structures import (
     merged_by_name,
     slicer_segments,
     structures_for,
+    structures_having,
     without_aliases,
 )
+from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure
 lazy from atlasweave.formats.dicom.labels import dicom_segments
 
@@ -40,9 +46,9 @@ MAX_IDS = 4096
 @dataclass(frozen=True, eq=False)
 class LoadedLabels:
     labels: LabelMap
-    """The user's ids, in the smallest unsigned type."""
+    """The user's ids and any values for overlaps, in the smallest unsigned type."""
     structures: tuple[Structure, ...] = ()
-    """Those that the file names, under the ids that they have in `labels`."""
+    """Those that the file names, under the values that they have in `labels`."""
     notes: tuple[str, ...] = ()
     name: str = "the label map"
 
@@ -58,20 +64,60 @@ def read_labels(
 
     Besides what `read_scan` takes, the source may be a folder with one mask per structure, an
     RTSTRUCT or a DICOM SEG. These and `.seg.nrrd` name their structures, which then get the ids
-    of their namesakes among `known`.
+    of their namesakes among `known`. Overlaps that `known` has no value for get new ones.
     """
     name, segments = _open(source, options, on)
     name = printable(name)
     if isinstance(segments, Stored):
-        labels, notes = _label_map(segments, options, on)
-        _check_count(name, len(label_ids(labels.voxels)))
-        return LoadedLabels(labels, (), notes, name)
+        stored = segments
+        found = stored_labels(stored, options.channel, on.source_channels if on else None)
+        if not isinstance(found, list):
+            labels, moves = _placed(stored, found[0], options, on)
+            return _numbered(LoadedLabels(labels, (), found[1] + moves, name), options, known)
+        numbered = structures_for([segment.structure.id for segment in found], known)
+        segments = [
+            Segment(structure, partial(_placed_segment, stored, segment, options, on))
+            for structure, segment in zip(numbered, found, strict=True)
+        ]
     _check_count(name, len(segments))
+    return _named(name, segments, options, on.scan.grid if on else None, known)
+
+
+def _numbered(
+    loaded: LoadedLabels, options: ReadOptions, known: Sequence[Structure]
+) -> LoadedLabels:
+    _check_count(loaded.name, len(label_ids(loaded.labels.voxels)))
+    if not options.structures:
+        return loaded
+    chosen = require_chosen(loaded.name, known, options.structures)
+    return replace(loaded, labels=keeping(loaded.labels, combinations_of(chosen)))
+
+
+def _named(
+    name: str,
+    segments: Sequence[Segment],
+    options: ReadOptions,
+    grid: Grid | None,
+    known: Sequence[Structure],
+) -> LoadedLabels:
     found = without_aliases([segment.structure for segment in segments], known)
-    segments = [replace(old, structure=new) for old, new in zip(segments, found, strict=True)]
     structures = merged_by_name(known, found)
-    labels, named, notes = overlay(name, segments, structures, on.scan.grid if on else None)
-    return LoadedLabels(labels, named, notes, name)
+    keys, by_key = namesakes_among(structures, found)
+    segments = [
+        replace(segment, structure=by_key[keys[structure.name]])
+        for segment, structure in zip(segments, found, strict=True)
+    ]
+    remarks: tuple[str, ...] = ()
+    if options.structures:
+        chosen, unknown = chosen_among(structures, options.structures)
+        remarks = (f"has no structure called {listed(unknown)}",) * bool(unknown)
+        if not (segments := [segment for segment in segments if segment.structure in chosen]):
+            problem = f"has none of the chosen structures, only {listed([s.name for s in found])}"
+            raise Refusal(name, problem, "Add aliases to dataset.json, or leave this case out")
+    new_ids = {structure.id for structure in structures} - {structure.id for structure in known}
+    labels, named, notes = overlay(name, segments, structures, grid, new_ids)
+    _check_count(name, len(combinations_of(named)))
+    return LoadedLabels(labels, named, notes + remarks, name)
 
 
 def named_structures(source: Source) -> list[Structure]:
@@ -91,14 +137,15 @@ def label_ids(voxels: np.ndarray) -> np.ndarray:
 
 
 def structures_in(voxels: np.ndarray, known: Sequence[Structure]) -> tuple[Structure, ...]:
-    """The known structures and one for each further id among the voxels, in order of id."""
-    return structures_for(sorted({*label_ids(voxels).tolist(), *(s.id for s in known)}), known)
+    """The known structures and one for each further value among the voxels, in order of id."""
+    structures = structures_having(label_ids(voxels).tolist(), (), known)
+    return tuple(sorted(structures, key=lambda structure: structure.id))
 
 
 def _open(
     source: Source, options: ReadOptions, on: LoadedScan | None
 ) -> tuple[str, Stored | list[Segment]]:
-    path = Path(source) if isinstance(source, str | os.PathLike) else None
+    path = located(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir() and (masks := volume_files(path)):
         return str(path), _mask_files(masks, options, on)
     if path and (path.is_dir() or is_dicom(path)):
@@ -122,11 +169,13 @@ def _open(
 
 def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) -> list[Segment]:
     def read(file: Path) -> Noted:
-        labels, notes = _label_map(open_volume(file), options, on)
-        if len(label_ids(labels.voxels)) > 1:
+        stored = open_volume(file)
+        found = stored_labels(stored, options.channel, on.source_channels if on else None)
+        if isinstance(found, list) or len(label_ids(found[0].voxels)) > 1:
             fix = "Keep only one binary mask per structure in a case's label folder"
             raise Refusal(file, "has several values, so it is not one structure's mask", fix)
-        return labels, notes
+        labels, moves = _placed(stored, found[0], options, on)
+        return labels, found[1] + moves
 
     names = without_case_name([stem_of(file) for file in files], _case_names(files[0]))
     return [
@@ -144,10 +193,10 @@ def _case_names(mask: Path) -> list[str]:
     ]
 
 
-def _label_map(stored: Stored, options: ReadOptions, on: LoadedScan | None) -> Noted:
-    labels, notes = stored_labels(stored, options.channel, on.source_channels if on else None)
-    labels, moves = _placed(stored, labels, options, on)
-    return labels, notes + moves
+def _placed_segment(
+    stored: Stored, segment: Segment, options: ReadOptions, on: LoadedScan | None
+) -> Noted:
+    return _placed(stored, segment.read()[0], options, on)
 
 
 def _placed(

@@ -1,5 +1,6 @@
 """Structures that share voxels. Each distinct combination of them has a label value of its own."""
 
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,6 +11,9 @@ from atlasweave.image.volumes import Structure
 type Combination = frozenset[int]
 """The ids of all structures that a voxel belongs to."""
 
+_FIRST_VALUE, _VALUE_COUNT = 10_000, 50_000
+"""Overlaps lie well above the usual ids, and within the 16 bits that editors allow."""
+
 
 def combinations_of(structures: Iterable[Structure]) -> dict[int, Combination]:
     """What each label value stands for."""
@@ -18,6 +22,12 @@ def combinations_of(structures: Iterable[Structure]) -> dict[int, Combination]:
         for value in structure.values:
             members[value].add(structure.id)
     return {value: frozenset(ids) for value, ids in members.items()}
+
+
+def values_by_combination(structures: Sequence[Structure]) -> dict[Combination, int]:
+    """The inverse. Where several values stand for one combination, an id is preferred."""
+    table = combinations_of(structures)
+    return {table[value]: value for value in (*table, *(s.id for s in structures))}
 
 
 def with_combinations(
@@ -42,8 +52,10 @@ def with_combinations(
             table[smallest] = combination
         else:
             homeless.append(combination)
-    known, free = set(table.values()), count(max(table, default=0) + 1)
-    table |= {next(free): ids for ids in sorted(homeless, key=sorted) if ids not in known}
+    for combination in sorted(set(homeless) - set(table.values()), key=sorted):
+        # A hash gives it the same value in every build and in every corrected result.
+        start = _FIRST_VALUE + zlib.crc32(repr(sorted(combination)).encode()) % _VALUE_COUNT
+        table[next(value for value in count(start) if value not in table)] = combination
     further = defaultdict(list)
     for value in sorted(table):
         for label in table[value] - {value}:

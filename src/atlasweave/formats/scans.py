@@ -5,12 +5,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from atlasweave.formats.archives import ZIP, is_zipped, located
 from atlasweave.formats.files import (
     MINC_ENDINGS,
     NIBABEL_ENDINGS,
@@ -30,6 +31,7 @@ from atlasweave.formats.files import (
     volume_files,
 )
 from atlasweave.formats.stored import Stored, check_extent, not_grey, open_array, shape_text
+from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import Scan
 lazy from atlasweave.formats.dicom.files import holds_images
 lazy from atlasweave.formats.dicom.series import open_series
@@ -90,11 +92,13 @@ def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
     if not isinstance(source, str | os.PathLike):
         fix = "Pass a path, a nibabel or SimpleITK image, or (array, affine)"
         raise Refusal(f"the {type(source).__name__}", "has no geometry", fix)
-    path = Path(source)
+    path = located(source)
     if not path.exists():
         raise Refusal(path, "no such file or folder", "Check the path")
     if path.is_dir() or is_dicom(path):
         return open_series(path, options.series, options.channel)
+    if is_zipped(path):
+        raise Refusal(path, "only DICOM is read from a zip file", "Unzip it")
     ending = ending_of(path)
     if ending in UNREAD_ENDINGS:
         raise Refusal(path, f"{ending} files are not read", "Convert it to NIfTI or NRRD")
@@ -139,6 +143,17 @@ def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
     return LoadedScan(scan, notes, name, stored.header, stored.channels)
 
 
+def read_geometry(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
+    """A blank stand-in for a scan, to read its labels onto."""
+    stored = open_volume(source, options)
+    check_extent(stored.name, stored.grid)
+    return LoadedScan(blank_scan(stored.grid), (), stored.name, stored.header, stored.channels)
+
+
+def blank_scan(grid: Grid) -> Scan:
+    return Scan(np.broadcast_to(np.float32(0), grid.shape), grid)
+
+
 def _fill(voxels: np.ndarray, slabs: Iterable[np.ndarray]) -> tuple[int, float, float]:
     """Returns how many voxels are not finite, and the lowest and highest of the others."""
     start, missing, low, high = 0, 0, np.nan, np.nan
@@ -163,7 +178,7 @@ def find_scans(
 ) -> list[ScanSource]:
     """The scans among files, DICOM series folders and folders of either, each named once."""
     found: dict[Path, ScanSource] = {}
-    for path in map(Path, paths):
+    for path in map(located, paths):
         if not path.exists():
             raise Refusal(path, "no such file or folder", "Check the path")
         if path.is_dir():
@@ -182,17 +197,45 @@ def find_scans(
 
 def series_below(top: Path) -> Iterator[ScanSource]:
     """Every folder of DICOM images, named by its path below `top`."""
+    for folder in folders_below(top):
+        try:
+            is_scan = any(map(is_dicom, entries(folder))) and holds_images(folder)
+        except Refusal:
+            if not is_zipped(folder):
+                raise
+            is_scan = True  # reported when that scan's turn comes
+        if is_scan:
+            yield ScanSource(name_below(top, folder), folder)
+
+
+def folders_below(top: Path) -> Iterator[Path]:
+    """It, and all folders and zip files below it, less zip files that were unpacked beside them."""
     pending, seen = [top], set()
     while pending:
         folder = pending.pop()
         if folder.resolve() in seen:  # a link back up
             continue
         seen.add(folder.resolve())
-        contents = entries(folder)
-        pending += [path for path in reversed(contents) if path.is_dir()]
-        if any(map(is_dicom, contents)) and holds_images(folder):
-            name = portable("_".join(folder.relative_to(top).parts))
-            yield ScanSource(name or name_of(top), folder)
+        yield folder
+        try:
+            contents = entries(folder)
+        except Refusal:  # whoever takes the folder finds that too
+            continue
+        inner = [located(path) if path.suffix.lower() == ZIP else path for path in contents]
+        pending += [
+            path
+            for path in reversed(inner)
+            if path.is_dir() and not (path.suffix.lower() == ZIP and path.with_suffix("").is_dir())
+        ]
+
+
+def name_below(top: Path, folder: Path) -> str:
+    """A zip file counts as the folder that it would unpack to."""
+    parts: list[str] = []
+    for before, part in pairwise((top.name, *folder.relative_to(top).parts)):
+        if before.lower() != part.lower() + ZIP:
+            parts.append(re.sub(r"(?i)\.zip$", "", part))
+    return portable("_".join(parts)) or name_of(top)
 
 
 def named_apart(scans: list[ScanSource]) -> list[ScanSource]:

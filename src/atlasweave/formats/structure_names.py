@@ -24,19 +24,26 @@ def name_key(name: str) -> str:
     return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded(name).strip())
 
 
-def undecorated(name: str) -> str:
-    """Equal also for `LeftKidney`, `Kidney (L)` and `kidney_lt_mask`. Sides and numbers count."""
+def side_and_words(name: str) -> tuple[str, list[str]]:
+    """`left`, `right` or nothing, and the other words that carry meaning, in lower case."""
     words = _WORD.findall(_WORD_START.sub(" ", unicodedata.normalize("NFKC", name)).casefold())
     kept = [word for word in words if word not in _DECORATIONS]
     if any(word.isalpha() for word in kept) or any(re.match(r"[lr]\d", word) for word in kept):
         words = kept
     sides = [word for word in words if word in _SIDES]
     side = _SIDES[sides[0]] if len(sides) == 1 else ""
-    rest = [word for word in words if not (side and word in _SIDES)]
+    return side, [word for word in words if not (side and word in _SIDES)]
+
+
+def undecorated(name: str) -> str:
+    """Equal also for `LeftKidney`, `Kidney (L)` and `kidney_lt_mask`. Sides and numbers count."""
+    side, rest = side_and_words(name)
+    if not (side or rest):
+        return name_key(name)
     text = "".join(re.sub(r"\d+", r"\g<0>.", word) for word in rest)
     if not side and (joined := _JOINED_SIDE.search(text)):
         side, text = joined[0], _JOINED_SIDE.sub("", text, count=1)
-    return f"{side} {text}" if words else name_key(name)
+    return f"{side} {text}"
 
 
 def namesakes_among(

@@ -6,18 +6,21 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, count
 from pathlib import Path
+from statistics import fmean
 
 from atlasweave.formats.files import Refusal, listed, reading
 from atlasweave.formats.overlaps import combinations_of, joined
 from atlasweave.formats.structure_names import matching_keys, namesakes_among
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
+from atlasweave.runtime.json_files import decoded
 
 Colour = tuple[int, int, int]
 
 _SNAP_ROW = re.compile(r'\s*(\d+)\s+(\d+)\s+(\d+)\s+(\d+)\s+[\d.]+\s+\d\s+\d\s+"(.*)"\s*')
+_COMMENT = "# atlasweave structure: "
 
 
 def colour_of(structure: Structure) -> Colour:
@@ -78,27 +81,30 @@ def merged_by_name(
     for structure in chain(*found):
         namesakes[keys[structure.name]].append(structure)
     homeless = []
+    taken = set(combinations_of(known))
     for key, (first, *others) in namesakes.items():
         if key in by_key:
-            namesake = by_key[key]
+            namesake = result[by_key[key].id]
+            if first.id == namesake.id:  # it was read into this numbering
+                namesake = joined(namesake, first)
             result[namesake.id] = replace(namesake, colour=namesake.colour or first.colour)
-        elif first.id > 0 and first.id not in result and all(s.id == first.id for s in others):
+        elif first.id > 0 and first.id not in taken and all(s.id == first.id for s in others):
             result[first.id] = first
+            taken.add(first.id)
         else:
             homeless.append(first)
-    for label, structure in enumerate(homeless, max(result, default=0) + 1):
+    free = (label for label in count(max(result, default=0) + 1) if label not in taken)
+    for structure, label in zip(homeless, free, strict=False):
         result[label] = replace(structure, id=label)
     return tuple(result[label] for label in sorted(result))
 
 
-def require_shared_structure(dataset: Path, cases: Sequence[Sequence[Structure]]) -> None:
-    """Refuse several cases of which no two have a structure in common."""
-    keys, _ = namesakes_among((), *cases)
-    uses = Counter(key for case in cases for key in {keys[structure.name] for structure in case})
-    if len(cases) > 1 and max(uses.values(), default=0) == 1:
-        first, second = (listed(sorted(s.name for s in case), most=3) for case in cases[:2])
+def require_shared_structure(dataset: Path, cases: Sequence[Collection[str]]) -> None:
+    """Refuse several cases of which no two have a structure's name in common."""
+    if len(cases) > 1 and max(Counter(chain(*cases)).values(), default=0) == 1:
+        first, second = (listed(sorted(case), most=3) for case in cases[:2])
         problem = f"its cases share no structure (one has {first}; another has {second})"
-        raise Refusal(dataset, problem, "Give each structure the same name or id in every case")
+        raise Refusal(dataset, problem, "Give each structure one name or id, or list aliases")
 
 
 def read_json(path: Path) -> dict:
@@ -110,36 +116,43 @@ def read_json(path: Path) -> dict:
             raise Refusal(path, problem, "Correct that line") from None
 
 
-def read_dataset_labels(path: Path) -> tuple[Structure, ...]:
-    """The `labels` of a `dataset.json`: id to name, or nnU-Net v2's name to id."""
-    with reading(path, "a dataset.json", 'Write "labels" as {"1": "liver"} or {"liver": 1}'):
-        labels = read_json(path).get("labels") or {}
-        pairs = list(enumerate(labels) if isinstance(labels, list) else labels.items())
-        if not all(str(key).strip().isdecimal() and isinstance(name, str) for key, name in pairs):
-            # A region of several ids names none of them.
-            regions = [(ids if isinstance(ids, list) else [ids], name) for name, ids in pairs]
-            pairs = [(ids[0], name) for ids, name in regions if len(ids) == 1]
-        for label, name in pairs:
-            if not re.fullmatch(r"\s*\d+(\.0)?\s*", str(label)):
-                raise Refusal(
-                    path, f"the label {name!r} has the id {label!r}", "Give a whole number"
-                )
-        names = {int(float(label)): one_line(name) for label, name in pairs}
-    return tuple(Structure(n, names[n]) for n in sorted(names) if n > 0 and names[n])
+def by_value(structures: Sequence[Structure]) -> list[Structure]:
+    """A name and a colour for each label value, such as `heart + tumour` for an overlap."""
+    by_id = {structure.id: structure for structure in structures}
+    result = []
+    for value, ids in sorted(combinations_of(structures).items()):
+        members = [by_id[value]] if value in by_id else [by_id[label] for label in sorted(ids)]
+        colour = as_colour(map(fmean, zip(*map(colour_of, members), strict=True)))
+        result.append(Structure(value, " + ".join(each.name for each in members), colour))
+    return result
 
 
 def read_itksnap_labels(path: Path) -> tuple[Structure, ...]:
     """The structures of an ITK-SNAP label description file; none if it is some other text."""
     with reading(path, "a text file"):
         lines = path.read_text("utf-8-sig", errors="replace").splitlines()
+        comments = [line.removeprefix(_COMMENT) for line in lines if line.startswith(_COMMENT)]
+        details = {s.id: s for s in (decoded(text.encode(), Structure) for text in comments)}
     rows = [row for line in lines if (row := _SNAP_ROW.fullmatch(line)) and int(row[1])]
-    return tuple(Structure(int(r[1]), r[5], as_colour(map(int, r.group(2, 3, 4)))) for r in rows)
+    overlaps = combinations_of(details.values()).keys() - details.keys()
+    return tuple(
+        replace(details.get(n, Structure(n, "")), name=row[5], colour=colour)
+        for row in rows
+        for n, colour in [(int(row[1]), as_colour(map(int, row.group(2, 3, 4))))]
+        if n not in overlaps
+    )
 
 
-def write_itksnap_labels(path: Path, structures: Iterable[Structure]) -> None:
+def write_itksnap_labels(path: Path, structures: Sequence[Structure]) -> None:
+    """Each label value has a row. Aliases, and which values overlap, are in comments."""
     lines = ["# ITK-SnAP Label Description File", "# IDX -R- -G- -B- -A-- VIS MSH LABEL"]
-    lines.append('0 0 0 0 0 0 0 "Clear Label"')
+    shared = {value for structure in structures for value in structure.overlap_values}
     for structure in structures:
+        if structure.aliases or not shared.isdisjoint(structure.values):
+            facts = {name: value for name, value in vars(structure).items() if name != "colour"}
+            lines.append(_COMMENT + json.dumps(facts))
+    lines.append('0 0 0 0 0 0 0 "Clear Label"')
+    for structure in by_value(structures):
         name = one_line(structure.name).replace('"', "'")  # the format has no escapes
         lines.append('{} {} {} {} 1 1 1 "{}"'.format(structure.id, *colour_of(structure), name))
     with published(Path(path)) as draft:
@@ -159,13 +172,14 @@ def slicer_segments(tags: Mapping[str, str]) -> list[tuple[Structure, int]]:
     return segments
 
 
-def slicer_tags(structures: Iterable[Structure], shape: Sequence[int]) -> dict[str, str]:
+def slicer_tags(layers: Sequence[Sequence[Structure]], shape: Sequence[int]) -> dict[str, str]:
     tags = {
         "Segmentation_MasterRepresentation": "Binary labelmap",
         "Segmentation_ContainedRepresentationNames": "Binary labelmap|",
         "Segmentation_ReferenceImageExtentOffset": "0 0 0",
     }
-    for n, structure in enumerate(structures):
+    placed = [(structure, layer) for layer, members in enumerate(layers) for structure in members]
+    for n, (structure, layer) in enumerate(sorted(placed, key=lambda pair: pair[0].id)):
         fields = {
             "ID": f"Segment_{structure.id}",
             "Name": one_line(structure.name),
@@ -173,7 +187,7 @@ def slicer_tags(structures: Iterable[Structure], shape: Sequence[int]) -> dict[s
             "Color": " ".join(f"{part / 255:.6f}" for part in colour_of(structure)),
             "ColorAutoGenerated": "0",
             "LabelValue": str(structure.id),
-            "Layer": "0",
+            "Layer": str(layer),
             "Extent": " ".join(f"0 {size - 1}" for size in shape),
         }
         tags |= {f"Segment{n}_{key}": value for key, value in fields.items()}

@@ -1,16 +1,18 @@
 """Volumes out, on the geometry of the scan that they belong to."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 from isal.igzip import IGzipFile
 
-from atlasweave.formats.files import Refusal, ending_of
+from atlasweave.formats.files import Refusal, ending_of, folded, portable
 from atlasweave.formats.headers.nrrd import nrrd_header
 from atlasweave.formats.headers.units import SpaceUnits
 from atlasweave.formats.labels import structures_in
+from atlasweave.formats.overlaps import in_layers
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.stored import slab_spans
 from atlasweave.formats.structures import slicer_tags
@@ -19,6 +21,8 @@ from atlasweave.runtime.atomic import published
 lazy from atlasweave.formats.nifti import write_nifti
 
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
+_LONGEST_STEM = 180
+"""In bytes. File systems allow 255, and a draft has a longer name."""
 
 
 def write_labels(
@@ -32,10 +36,47 @@ def write_labels(
     voxels = labels.voxels.astype(np.min_scalar_type(int(labels.voxels.max())), copy=False)
     if ending_of(path) == ".seg.nrrd":
         structures = structures_in(voxels, structures)
-        highest = max((structure.id for structure in structures), default=0)
-        voxels = voxels.astype(np.min_scalar_type(highest), copy=False)
-        tags = slicer_tags(structures, voxels.shape)
+        layers = in_layers(structures)
+        tags = slicer_tags(layers, voxels.shape)
+        kind = np.min_scalar_type(max((structure.id for structure in structures), default=0))
+        if any(structure.overlap_values for structure in structures):
+            voxels = _layered(voxels, layers, kind)
+        voxels = voxels.astype(kind, copy=False)
     _write(path, voxels, like, tags, "label")
+
+
+def write_masks(
+    folder: Path, labels: LabelMap, like: LoadedScan, structures: Sequence[Structure]
+) -> None:
+    """Write a NIfTI of 0 and 1 for each structure, named after it."""
+    for structure, name in zip(structures, mask_names(structures), strict=True):
+        _write(folder / name, structure.mask_in(labels.voxels).view(np.uint8), like, {}, "label")
+
+
+def mask_names(structures: Sequence[Structure]) -> list[str]:
+    """A file name for each structure's mask. Names that would be equal or hidden get the id."""
+    stems = [
+        portable(structure.name).encode()[:_LONGEST_STEM].decode(errors="ignore")
+        for structure in structures
+    ]
+    uses = Counter(map(folded, stems))
+    return [
+        f"{stem}.nii.gz"
+        if uses[folded(stem)] == 1 and stem[:1].strip(".")
+        else f"{s.id}#{stem}.nii.gz"
+        for s, stem in zip(structures, stems, strict=True)
+    ]
+
+
+def _layered(
+    voxels: np.ndarray, layers: Sequence[Sequence[Structure]], kind: np.dtype
+) -> np.ndarray:
+    """Each structure's id, whole, in its layer along a fourth axis."""
+    result = np.zeros((*voxels.shape, len(layers)), kind, "F")
+    for layer, structures in enumerate(layers):
+        for structure in structures:
+            np.copyto(result[..., layer], structure.id, where=structure.mask_in(voxels))
+    return result if len(layers) > 1 else result[..., 0]
 
 
 def write_scan(path: str | os.PathLike, voxels: np.ndarray, like: LoadedScan) -> None:

@@ -26,4 +26,5 @@ class Annotation:
 def label_values(structures: Sequence[Structure]) -> tuple[int, ...]:
     """The values that indices 1, 2, ... stand for: each structure's id, and then the overlaps."""
     overlaps = {value for structure in structures for value in structure.overlap_values}
-    return *(structure.id for structure in structures), *sorted(overlaps)
+    ids = [structure.id for structure in structures]
+    return *ids, *sorted(overlaps - set(ids))

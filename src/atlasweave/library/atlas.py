@@ -50,6 +50,7 @@ class _Description(Struct, frozen=True):
     channels: Annotated[int, Meta(ge=1)] = 1
     absent_ids: tuple[int, ...] = ()
     is_fully_annotated: bool = True
+    channel_names: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -94,6 +95,7 @@ class Atlas:
             len(scan.channels),
             annotation.absent_ids,
             annotation.annotated is None,
+            scan.channel_names,
         )
         folder.mkdir(parents=True)
         _save_npz(folder / _ORIGINAL, **volumes)
@@ -137,6 +139,15 @@ class Atlas:
         return self._description.modality
 
     @property
+    def channel_count(self) -> int:
+        return self._description.channels
+
+    @property
+    def channel_names(self) -> tuple[str, ...]:
+        """What its data set called its channels, if anything."""
+        return self._description.channel_names
+
+    @property
     def ids(self) -> tuple[int, ...]:
         """The user's label values that occur in this atlas."""
         return self._description.ids[1:]
@@ -148,15 +159,21 @@ class Atlas:
 
     @cached_property
     def indices(self) -> tuple[int, ...]:
-        """The structures that this atlas has labelled. It abstains on all others."""
+        """The structures and overlaps that this atlas has labelled."""
         with self._reading(_DESCRIPTION):
             return tuple(self.structure_ids.index(value) + 1 for value in self.ids)
+
+    @cached_property
+    def known_indices(self) -> tuple[int, ...]:
+        """Those that it speaks for: its `indices`, and those that are known to be absent."""
+        absent = (n for n, value in enumerate(self.structure_ids, 1) if value in self.absent_ids)
+        return *self.indices, *absent
 
     def scan(self) -> Scan:
         """The original intensities, in canonical orientation. Each call reads them from disk."""
         names = map(_channel_name, range(self._description.channels))
         first, *further = map(self._original, names)
-        return Scan(first, self.orientation.grid, self.modality, tuple(further))
+        return Scan(first, self.orientation.grid, self.modality, tuple(further), self.channel_names)
 
     def annotation(self) -> Annotation:
         """The user's label values, likewise."""

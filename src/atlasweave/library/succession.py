@@ -90,7 +90,10 @@ class Predecessor:
             old, (unnamed,) = earlier.get(new.id, new), structures_for([new.id])
             is_alias = undecorated(new.name) in map(undecorated, old.aliases)
             if is_alias or new.name in (old.name, unnamed.name):
-                new = replace(old, colour=new.colour or old.colour)
+                aliases = tuple(
+                    a for a in dict.fromkeys(old.aliases + new.aliases) if a != old.name
+                )
+                new = replace(new, name=old.name, colour=new.colour or old.colour, aliases=aliases)
             result.append(new)
         return tuple(result)
 

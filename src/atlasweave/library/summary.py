@@ -47,7 +47,7 @@ class LibraryInfo:
 
 def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> LibraryInfo:
     structures = []
-    for index, structure in library.labelled.items():
+    for structure in library.labelled.values():
         dice = {
             name: scores[structure.id]
             for name, scores in library.learned.atlas_dice.items()
@@ -58,7 +58,7 @@ def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> Libr
             StructureInfo(
                 structure.id,
                 structure.name,
-                tuple(atlas.name for atlas in library.atlases if index not in atlas.indices),
+                tuple(a.name for a in library.atlases if structure.values.isdisjoint(a.ids)),
                 float(np.mean(values)) if dice else None,
                 (min(values), max(values)) if dice else None,
                 outliers(dice),

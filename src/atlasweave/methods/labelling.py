@@ -1,9 +1,11 @@
 """From a method's estimate to labels on the scan's own grid."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
+from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import Box, Grid
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
@@ -41,13 +43,24 @@ def canonical_probability(estimate: Estimate, target: Target, index: int) -> np.
 def user_labels(
     indices: LabelMap, target: Target, grid: Grid, structures: Sequence[Structure]
 ) -> LabelMap:
-    """Indices in canonical orientation as the user's ids on `grid`, in the smallest type."""
-    ids = np.array([0, *(structure.id for structure in structures)])
+    """Indices in canonical orientation as label values on `grid`, in the smallest type."""
+    ids = np.array([0, *label_values(structures)])
     table = ids.astype(np.min_scalar_type(ids.max()))
     voxels = np.empty(indices.voxels.shape, table.dtype)
     for plane, plane_indices in zip(voxels, indices.voxels, strict=True):
         table.take(plane_indices, out=plane)
     return LabelMap(target.orientation.turn_back(voxels), grid)
+
+
+def by_index(structures: Sequence[Structure]) -> dict[int, Structure]:
+    """By id, a copy of each structure that has indices in place of its label values."""
+    indices = {value: index for index, value in enumerate(label_values(structures), 1)}
+    return {
+        s.id: replace(
+            s, id=indices[s.id], overlap_values=(*map(indices.__getitem__, s.overlap_values),)
+        )
+        for s in structures
+    }
 
 
 def _slabs(soft: SoftLabels, grid: Grid) -> list[Box]:

@@ -52,7 +52,7 @@ def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
     """The group, with its label maps counted as ours if they were only saved again."""
     if record is None or (grid := group.origin.grid) is None:
         return group
-    known = [Structure(structure.id, structure.name) for structure in record.structures]
+    known = [measurement.structure for measurement in record.structures]
     models = None if group.origin.correction else group.origin.labels
     resaved = {}
     for file in edited_files(group):

@@ -1,8 +1,9 @@
 """What is known of each labelled scan, and the table of them all."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass
 from pathlib import Path
+from statistics import fmean
 
 import numpy as np
 
@@ -67,19 +68,27 @@ class ScanRecord:
 def measure(
     scan: Scan,
     indices: np.ndarray,
-    structures: Mapping[int, Structure],
+    structures: Iterable[tuple[Structure, Structure]],
     confidence: Mapping[int, float],
     voxel_ml: float,
 ) -> tuple[Measurement, ...]:
-    """Measure the structures, given by index, in labels that lie on the scan's grid."""
+    """Measure structures, each given with its indices, in labels that lie on the scan's grid."""
     boxes = label_boxes(indices)
     measurements = []
-    for index, structure in structures.items():
-        box = boxes.get(index, (slice(0),))
-        values = scan.voxels[box][indices[box] == index]
+    for structure, indexed in structures:
+        parts = {
+            index: scan.voxels[boxes[index]][indices[boxes[index]] == index]
+            for index in sorted(indexed.values & boxes.keys())
+        }
+        values = np.concatenate([np.zeros(0, np.float32), *parts.values()])
+        # Where structures overlap, a method gives the Dice of each part.
+        weights = {index: part.size for index, part in parts.items() if index in confidence}
+        dice = confidence.get(indexed.id)
+        if weights:
+            dice = fmean([confidence[index] for index in weights], list(weights.values()))
         known = values[np.isfinite(values)]
         mean = known.mean(dtype=np.float64) if known.size else None
-        figures = _figure(mean, 6), _figure(confidence.get(index), 3)
+        figures = _figure(mean, 6), _figure(dice, 3), structure.overlap_values
         volume_ml = _figure(values.size * voxel_ml, 6) or 0.0
         measurements.append(Measurement(structure.id, structure.name, volume_ml, *figures))
     return tuple(sorted(measurements, key=lambda measurement: measurement.id))

@@ -3,19 +3,20 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from atlasweave.formats.files import folded
 from atlasweave.formats.labels import read_labels
-from atlasweave.formats.scans import LoadedScan
+from atlasweave.formats.scans import LoadedScan, blank_scan
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
 
 NIFTI = "nifti"
 LABELS_ENDING = ".nii.gz"
 EXTRA_FORMATS = {"nrrd": ".nrrd", "seg.nrrd": ".seg.nrrd", "dicom-seg": ".dcm", "rtstruct": ".dcm"}
 """Each goes into a subfolder of its name, with this ending."""
+MASKS = "masks"
+"""The format that has a folder for each scan, with a file for each structure."""
+FORMATS = *EXTRA_FORMATS, MASKS
 
 
 def scan_group(folder: Path, name: str) -> FileGroup:
@@ -35,11 +36,15 @@ def label_maps_in(group: FileGroup) -> list[str]:
     return [name for name in names if (group.folder / name).exists()]
 
 
+def masks_folder(name: str) -> str:
+    # Windows would drop a final dot or space, and so join two scans' folders.
+    return f"{MASKS}/{name}" + "_" * name.endswith((".", " "))
+
+
 def probability_name(name: str, label: int) -> str:
     return f"probabilities/{name}/{label}{LABELS_ENDING}"
 
 
 def read_on_grid(path: Path, grid: Grid, known: Sequence[Structure]) -> LabelMap:
     """A label map on its scan's grid, without the scan. An editor may have cropped or turned it."""
-    blank = Scan(np.broadcast_to(np.float32(0), grid.shape), grid)
-    return read_labels(path, on=LoadedScan(blank), known=known).labels
+    return read_labels(path, on=LoadedScan(blank_scan(grid)), known=known).labels

@@ -23,7 +23,7 @@ from atlasweave.formats.datasets.checks import (
 from atlasweave.formats.files import listed
 from atlasweave.formats.labels import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
-from atlasweave.formats.structures import merged_by_name, structures_for
+from atlasweave.formats.structures import merged_by_name, structures_having
 from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
@@ -121,7 +121,7 @@ def store_cases(
 
 
 def store_case(folder: Path, case: LoadedCase) -> Path:
-    return store_atlas(folder, case.scan, Annotation(case.labels))
+    return store_atlas(folder, case.scan, Annotation(case.labels, absent_ids=case.absent_ids))
 
 
 def gathered(
@@ -129,11 +129,17 @@ def gathered(
 ) -> Stored:
     """The atlases by name, indexed by one list of structures that starts with `first`."""
     found = {value for atlas in atlases for value in atlas.ids}
-    structures = first + structures_for(sorted(found - set(label_values(first))), named)
-    if len(structures) > MAX_IDS:
+    structures = structures_having(found, named, first)
+    if odd := next((a for a in atlases if a.channel_count != atlases[0].channel_count), None):
         raise InputError(
-            f"The atlases have {len(structures):,} different labels, over the limit of "
-            f"{MAX_IDS:,}. Give each structure one id in all of them."
+            f"Atlases differ in their number of channels: {atlases[0].name} has "
+            f"{atlases[0].channel_count}, and {odd.name} has {odd.channel_count}. "
+            "Give each all channels, or pick one with --channel."
+        )
+    if len(label_values(structures)) > MAX_IDS:
+        raise InputError(
+            f"The atlases have {len(label_values(structures)):,} different labels, over the "
+            f"limit of {MAX_IDS:,}. Give each structure one id in all of them."
         )
     values, ordered = label_values(structures), sorted(atlases, key=lambda atlas: atlas.name)
     return tuple(replace(atlas, structure_ids=values) for atlas in ordered), structures

@@ -10,13 +10,13 @@ import numpy as np
 
 from atlasweave.evaluation.results import ScanScores
 from atlasweave.evaluation.scores import score_labels
-from atlasweave.formats.structures import colour_of
+from atlasweave.formats.structures import by_value, colour_of
 from atlasweave.image.grid import Grid
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
-from atlasweave.methods.labelling import canonical_labels
+from atlasweave.methods.labelling import by_index, canonical_labels
 from atlasweave.methods.patches.atlases import landmarks_of
 from atlasweave.methods.registry import Method
 from atlasweave.report.overlay import overlay_jpeg
@@ -85,8 +85,10 @@ class CrossvalCase:
         labels = canonical_labels(estimate, target)
         seconds = time.perf_counter() - started
         truth = atlas.labels()
-        scores = [replace(s, id=structures[s.id - 1].id) for s in score_labels(labels, truth)]
-        scan = ScanScores(atlas.name, tuple(scores), estimate.doubts, round(seconds, 3))
+        indexed = list(by_index(structures).values())
+        scores = score_labels(labels, truth, indexed, indexed)
+        scores = tuple(replace(score, id=structures[score.id - 1].id) for score in scores)
+        scan = ScanScores(atlas.name, scores, estimate.doubts, round(seconds, 3))
         outcome = CaseScores(scan, _picture(target, labels, truth, structures))
         with published(self.file, durable=False) as draft:
             draft.write_bytes(msgspec.json.encode(outcome))
@@ -100,13 +102,10 @@ def _picture(
     world = Grid(
         orientation.grid.shape, np.linalg.inv(orientation.from_world) @ orientation.grid.affine
     )
-    by_index = [
-        Structure(index, structure.name, colour_of(structure))
-        for index, structure in enumerate(structures, 1)
-    ]
+    coloured = [replace(structure, colour=colour_of(structure)) for structure in structures]
     return overlay_jpeg(
         Scan(target.scan.voxels, world),
         LabelMap(labels.voxels, world),
-        by_index,
+        by_value(list(by_index(coloured).values())),
         truth=LabelMap(truth.voxels, world),
     )

@@ -1,19 +1,21 @@
 """Scores of predicted labels against the truth, from files, folders or memory."""
 
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from atlasweave.evaluation.grids import read_pair
-from atlasweave.evaluation.names import find_structures
+from atlasweave.evaluation.names import Naming, find_structures
 from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
+from atlasweave.formats.files import listed
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
-from atlasweave.formats.structures import ignore_id, structures_for
-from atlasweave.image.volumes import LabelMap, Structure
+from atlasweave.formats.structures import by_value, ignore_id, structures_for
+from atlasweave.image.volumes import LabelMap
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing
@@ -47,9 +49,13 @@ def evaluate(
     pairs, reasons = _fair_pairs(found)
     notes += reasons
     left_out = tuple(sorted(pair.name for pair in {*found} - {*pairs}))
-    known = find_structures(pairs, names)
+    naming = find_structures(pairs, names, truth, options.structures)
+    known, options = naming.known, replace(options, structures=())
+    if naming.left_out:
+        unlisted = listed([structure.name for structure in naming.left_out], 40)
+        notes.append(f"Not scored, as dataset.json does not list them: {unlisted}.")
     with publishing(output, EVALUATION, overwrite=overwrite) if output else nullcontext() as draft:
-        scored = tracked_map("Scoring", partial(_scored, known, options, bool(draft)), pairs)
+        scored = tracked_map("Scoring", partial(_scored, naming, options, bool(draft)), pairs)
         scans = tuple(scan for scan, _, _ in scored)
         ids = sorted({score.id for scan in scans for score in scan.scores})
         if not ids:
@@ -84,19 +90,22 @@ def _fair_pairs(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
 
 
 def _scored(
-    known: tuple[Structure, ...], options: ReadOptions, drawn: bool, pair: Pair
+    naming: Naming, options: ReadOptions, drawn: bool, pair: Pair
 ) -> tuple[ScanScores, tuple[str, ...], bytes]:
     """One pair's scores, notes and picture."""
     image = None if pair.image is None else read_scan(pair.image, options)
-    predicted, truth, notes = read_pair(pair, image, options, known)
+    first, second, notes = read_pair(pair, image, options, known := naming.known)
+    predicted, truth = first.labels, second.labels
+    structures = first.structures or naming.predicted, second.structures or known
     if unlabelled := ignore_id(known):
         counts = truth.voxels != unlabelled
         predicted, truth = (
             LabelMap(np.where(counts, side.voxels, 0), side.grid) for side in (predicted, truth)
         )
     scan = image.scan if image else None
+    scores = [s for s in score_labels(predicted, truth, *structures) if naming.counts(s.id)]
     return (
-        ScanScores(pair.name, score_labels(predicted, truth)),
+        ScanScores(pair.name, tuple(scores)),
         notes,
-        overlay_jpeg(scan, predicted, known, truth=truth) if drawn else b"",
+        overlay_jpeg(scan, predicted, by_value(structures[0]), truth=truth) if drawn else b"",
     )

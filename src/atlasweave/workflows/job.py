@@ -10,6 +10,7 @@ from typing import Literal
 import numpy as np
 
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
+from atlasweave.formats.writing import mask_names
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.library import Library
 from atlasweave.methods.registry import Method
@@ -17,7 +18,7 @@ from atlasweave.results.checksums import FileGroup
 from atlasweave.results.origin import LibraryIdentity
 from atlasweave.results.records import ScanRecord, picture_name, record_name
 from atlasweave.results.runs import LibraryEntry, identity_of_0_2, libraries_of_0_2
-from atlasweave.results.scan_files import NIFTI, label_files, probability_name
+from atlasweave.results.scan_files import MASKS, NIFTI, label_files, masks_folder, probability_name
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.workflows.segment import Request
@@ -48,11 +49,18 @@ class Job:
     def library_identity(self) -> LibraryIdentity:
         return LibraryIdentity.of(self.library, self.library_folder)
 
+    @property
+    def label_formats(self) -> tuple[str, ...]:
+        """Those that hold all of a scan's labels in one file."""
+        return NIFTI, *(kind for kind in self.formats if kind != MASKS)
+
     def files_of(self, name: str) -> list[str]:
         """All that this run writes for a scan."""
         structures = self.library.labelled.values() if self.probabilities else ()
+        masks = mask_names([*self.library.labelled.values()]) if MASKS in self.formats else ()
         return [
-            *(label_files(name)[kind] for kind in (NIFTI, *self.formats)),
+            *(label_files(name)[kind] for kind in self.label_formats),
+            *(f"{masks_folder(name)}/{mask}" for mask in masks),
             *(probability_name(name, structure.id) for structure in structures),
             record_name(name),
             picture_name(name),

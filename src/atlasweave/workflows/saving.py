@@ -10,8 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal
+from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import open_volume
-from atlasweave.formats.writing import write_labels, write_scan
+from atlasweave.formats.structures import by_value
+from atlasweave.formats.writing import write_labels, write_masks, write_scan
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import (
@@ -26,9 +28,11 @@ from atlasweave.results.corrections import (
 from atlasweave.results.origin import Origin, labels_fingerprint, location_of
 from atlasweave.results.records import RECORDS, ScanRecord, picked, read_record, write_record
 from atlasweave.results.scan_files import (
+    MASKS,
     NIFTI,
     label_files,
     label_maps_in,
+    masks_folder,
     probability_name,
     read_on_grid,
     scan_group,
@@ -87,12 +91,14 @@ class ScanOutput:
         with self.group.replacing(
             origin, overwrite=job.overwrite, keep=keep, read_back=read_back
         ) as draft:
-            errors = self._write_labels(draft, (NIFTI, *job.formats), labels, structures)
+            errors = self._write_labels(draft, job.label_formats, labels, structures)
+            if MASKS in job.formats:
+                write_masks(draft / masks_folder(self.name), labels, scan, structures)
             keep_unedited(draft, self.name)
             for structure in structures if job.probabilities else ():
                 path = draft / probability_name(self.name, structure.id)
                 write_scan(path, labelled.probability(structure.id), scan)
-            picture = overlay_jpeg(scan.scan, labels, structures)
+            picture = overlay_jpeg(scan.scan, labels, by_value(structures))
             if self._has_last_copy_of_correction() and not job.overwrite:
                 note = set_aside(self.folder, self.files[NIFTI])
                 record = replace(record, notes=(*record.notes, note))
@@ -102,7 +108,8 @@ class ScanOutput:
     def _keep(self, correction: EditedLabels) -> Outcome:
         """Leave a person's work alone, and let the other formats, table and report show it."""
         job, group, labels = self.job, self.group, correction.labels
-        record, structures = measure_correction(self.inputs, job.library, job.method, labels)
+        scan, named = self.inputs.loaded, self._structures_of(correction)
+        record, structures = measure_correction(self.inputs, job.library, job.method, labels, named)
         if self.earlier and _figures(self.earlier) == _figures(record):
             record = replace(record, doubts=self.earlier.doubts)  # nothing was mended
         origin = replace(
@@ -113,10 +120,12 @@ class ScanOutput:
         )
         current = set(group.intact() if origin == group.origin else ())
         current |= set(edited_files(group)) - set(correction.superseded)
-        wanted = [self.files[kind] for kind in (NIFTI, *job.formats)]
+        wanted = [self.files[kind] for kind in job.label_formats]
         ours = {*group.files, *filterfalse(group.is_foreign, wanted)}
         kinds = [kind for kind, file in self.files.items() if file in ours - current]
-        outdated = {*label_maps_in(group)} - current
+        masks = {file for file in group.files if file.startswith(f"{MASKS}/")}
+        outdated = {*label_maps_in(group), *masks} - current
+        needs_masks = masks - current if masks else MASKS in job.formats
         keep = [
             file for file in group.files if not (file in outdated or file.startswith(f"{RECORDS}/"))
         ]
@@ -124,11 +133,20 @@ class ScanOutput:
         read_back = partial(self._read_back, structures)
         with group.replacing(origin, overwrite=False, keep=keep, read_back=read_back) as draft:
             errors = self._write_labels(draft, kinds, labels, structures)
-            picture = overlay_jpeg(self.inputs.loaded.scan, labels, structures)
+            if needs_masks:
+                write_masks(draft / masks_folder(self.name), labels, scan, structures)
+            picture = overlay_jpeg(scan.scan, labels, by_value(structures))
             notes += [set_aside(self.folder, file) for file in correction.superseded]
             record = replace(record, labels_file=correction.file, notes=tuple(notes))
             write_record(draft, record, picture)
         return self._outcome(record, "corrected", errors)
+
+    def _structures_of(self, correction: EditedLabels) -> Sequence[Structure]:
+        """An edit may have made structures overlap in a way that no atlas's do."""
+        if correction.file not in (self.files[NIFTI], self.files["nrrd"]):
+            path, known = self.folder / correction.file, self.job.library.structures
+            return read_labels(path, on=self.inputs.loaded, known=known).structures
+        return [each.structure for each in self.earlier.structures] if self.earlier else ()
 
     def _refuse_others_result(self) -> None:
         if not (files := label_maps_in(self.group)):

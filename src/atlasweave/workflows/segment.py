@@ -1,9 +1,9 @@
 """One scan, labelled and measured."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 
@@ -11,15 +11,22 @@ from atlasweave.formats.datasets.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks
+from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
-from atlasweave.formats.structures import structures_for
+from atlasweave.formats.structures import structures_having
+from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.atlas import to_indices
 from atlasweave.library.library import Library
 from atlasweave.methods.estimate import Estimate
-from atlasweave.methods.labelling import canonical_labels, canonical_probability, user_labels
+from atlasweave.methods.labelling import (
+    by_index,
+    canonical_labels,
+    canonical_probability,
+    user_labels,
+)
 from atlasweave.methods.registry import Method
 from atlasweave.results.records import Measurement, ScanRecord, measure
 from atlasweave.results.scan_files import LABELS_ENDING
@@ -71,12 +78,14 @@ class Labelled:
     """The user's ids, on the scan's own grid."""
     estimate: Estimate
     target: Target
-    indices: Mapping[int, int]
-    """Each structure's index, by label id."""
+    indexed: Mapping[int, Structure]
+    """Each structure with its indices, by label id."""
 
     def probability(self, label: int) -> np.ndarray:
         """A label id's probabilities on the scan's own grid."""
-        voxels = canonical_probability(self.estimate, self.target, self.indices[label])
+        indices = sorted(self.indexed[label].values)
+        parts = (canonical_probability(self.estimate, self.target, index) for index in indices)
+        voxels = reduce(np.add, parts).clip(0, 1)
         return self.target.orientation.turn_back(voxels)
 
 
@@ -99,8 +108,10 @@ def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
     doubts = check_scan(inputs.loaded, library)
     estimate = method(library, target)
     indices = canonical_labels(estimate, target)
+    indexed = by_index(library.structures)
+    measured = [(structure, indexed[structure.id]) for structure in library.labelled.values()]
     measurements = measure(
-        target.scan, indices.voxels, library.labelled, estimate.confidence, grid.voxel_ml
+        target.scan, indices.voxels, measured, estimate.confidence, grid.voxel_ml
     )
     doubts += tuple(estimate.doubts)
     if not (estimate.doubts or any(measurement.volume_ml for measurement in measurements)):
@@ -112,20 +123,27 @@ def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
         same_as_atlas=_same_atlas(target.scan, library),
     )
     labels = user_labels(indices, target, grid, library.structures)
-    by_id = {structure.id: index for index, structure in library.labelled.items()}
-    return Labelled(record, labels, estimate, target, by_id)
+    return Labelled(record, labels, estimate, target, indexed)
 
 
 def measure_correction(
-    inputs: Inputs, library: Library, method: Method, labels: LabelMap
+    inputs: Inputs,
+    library: Library,
+    method: Method,
+    labels: LabelMap,
+    named: Sequence[Structure] = (),
 ) -> tuple[ScanRecord, tuple[Structure, ...]]:
-    """The record of a person's labels, and its structures: the library's, and any new ones."""
+    """The record of a person's labels, and its structures: the library's, and any new ones.
+
+    `named` are those that the labels' file or their earlier record describes.
+    """
     target, grid = inputs.target, inputs.loaded.scan.grid
-    ids = {structure.id for structure in library.labelled.values()}
-    ids.update(label_ids(labels.voxels).tolist())
-    structures = structures_for(sorted(ids), library.structures)
-    indices = to_indices(target.orientation.turn(labels.voxels), sorted(ids))
-    measurements = measure(target.scan, indices, dict(enumerate(structures, 1)), {}, grid.voxel_ml)
+    values, known = label_ids(labels.voxels).tolist(), (*library.structures, *named)
+    found = structures_having(values, known, tuple(library.labelled.values()))
+    structures = tuple(sorted(found, key=lambda structure: structure.id))
+    indices = to_indices(target.orientation.turn(labels.voxels), label_values(structures))
+    measured = zip(structures, by_index(structures).values(), strict=True)
+    measurements = measure(target.scan, indices, measured, {}, grid.voxel_ml)
     doubts = geometry_doubts(grid, grids_of(library))  # no edit mends a wrong voxel size
     return replace(_record(inputs, method, measurements, doubts), corrected=True), structures
 
@@ -163,11 +181,15 @@ def _rough_indices(
     source: Source, scan: LoadedScan, target: Target, library: Library, options: ReadOptions
 ) -> LabelMap:
     rough = read_labels(source, options, on=scan, known=library.structures)
-    ids = [structure.id for structure in library.structures]
-    found = label_ids(rough.labels.voxels).tolist()
+    ids, voxels = label_values(library.structures), rough.labels.voxels
+    # An overlap that no atlas has starts as one of its structures.
+    for value, members in combinations_of(rough.structures).items():
+        if value not in ids:
+            voxels = np.where(voxels == value, max(members), voxels)
+    found = label_ids(voxels).tolist()
     if not found:
         raise Refusal(rough.name, "has no labelled voxels", "Give a rough segmentation, or none")
     if unknown := [str(label) for label in found if label not in ids]:
         problem = f"has labels that the library lacks: {listed(unknown)}"
         raise Refusal(rough.name, problem, "Use the ids that `atlasweave info` lists")
-    return LabelMap(to_indices(target.orientation.turn(rough.labels.voxels), ids), target.scan.grid)
+    return LabelMap(to_indices(target.orientation.turn(voxels), ids), target.scan.grid)

@@ -1,32 +1,48 @@
 """Labelled scans, paired up from a folder or a CSV."""
 
 import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.datasets.descriptions import description_in, stated_modality
+from atlasweave.formats.archives import located
+from atlasweave.formats.choice import as_choice, require_chosen
+from atlasweave.formats.datasets.descriptions import stated_modality
 from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
-from atlasweave.formats.files import Refusal, ending_of, entries
+from atlasweave.formats.datasets.structure_lists import Declaration, declaration_in
+from atlasweave.formats.files import Refusal, ending_of
 from atlasweave.formats.labels import LoadedLabels, label_ids, named_structures, read_labels
+from atlasweave.formats.overlaps import (
+    Combination,
+    absent_values,
+    combinations_of,
+    with_combinations,
+)
 from atlasweave.formats.scans import (
     DEFAULTS,
     LoadedScan,
     ReadOptions,
     Source,
+    open_volume,
+    read_geometry,
     read_scan,
 )
+from atlasweave.formats.stored import slabs_of
+from atlasweave.formats.structure_names import namesakes_among
 from atlasweave.formats.structures import (
     ignore_id,
-    merged_by_name,
-    read_dataset_labels,
-    read_itksnap_labels,
     require_shared_structure,
+    structures_having,
 )
 from atlasweave.image.volumes import LabelMap, Modality, Scan, Structure
 from atlasweave.runtime.errors import InputError
+from atlasweave.runtime.progress import tracked_map
 
 
 @dataclass(frozen=True)
@@ -39,6 +55,12 @@ class Dataset:
     """The ids that `dataset.json` or an ITK-SNAP file names."""
     modality: Modality | None = None
     """What `dataset.json` states for the channel that is read."""
+    left_out: tuple[Structure, ...] = ()
+    """Further named ones, which were not chosen."""
+    is_chosen: bool = False
+    """Whether ids without a name are left out too."""
+    names_by_case: Mapping[str, frozenset[str]] = field(default_factory=dict)
+    """The structures of each case whose label file names them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,16 +76,17 @@ class LoadedCase:
 
 
 def open_dataset(path: str | os.PathLike, options: ReadOptions = DEFAULTS) -> Dataset:
-    """Pair the scans with their labels. No voxels are read."""
+    """Pair the scans with their labels. Only labels that may overlap are read."""
     dataset, refusals = survey_dataset(Path(path), options)
     if refusals:
         raise InputError("\n".join(map(str, refusals)))
-    return dataset
+    return _with_overlaps(dataset, options)
 
 
 def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refusal]]:
     """The cases that can be paired, and a refusal for each file that cannot."""
     refusals: list[Refusal] = []
+    path = located(path)
     if not path.exists():
         raise Refusal(path, "no such file or folder", "Check the path")
     if path.name.lower() == "dataset.json":
@@ -76,49 +99,112 @@ def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refu
     )
     if not (cases or refusals):
         raise Refusal(path, "holds no labelled scans", "Add scans and their label maps")
-    declared: tuple[Structure, ...] = ()
-    modality = None
+    declaration, modality = Declaration(), None
     try:
-        declared = declared_structures(folder)
+        declaration = declaration_in(folder)
         modality = stated_modality(folder, options.channel)
     except Refusal as refusal:
         refusals.append(refusal)
-    named = []
-    for case in cases:
+    dataset = _with_structures(Dataset(path, tuple(cases), modality=modality), declaration)
+    try:
+        dataset = _with_choice(dataset, declaration, options.structures)
+    except Refusal as refusal:
+        refusals.append(refusal)
+    return dataset, refusals
+
+
+def _with_structures(dataset: Dataset, declaration: Declaration) -> Dataset:
+    files = {}
+    for case in dataset.cases:
         if case.labels.is_dir() or not ending_of(case.labels).startswith(".nii"):
             with suppress(Refusal):  # reported when the case is read
-                named.append(named_structures(case.labels))
-    if len(named) == len(cases) and all(named):
-        try:
-            require_shared_structure(path, named)
-        except Refusal as refusal:
-            refusals.append(refusal)
-    declared_ids = frozenset(structure.id for structure in declared)
-    structures = merged_by_name(declared, *named)
-    return Dataset(path, tuple(cases), structures, declared_ids, modality), refusals
+                files[case.name] = declaration.resolved(named_structures(case.labels))
+    structures = declaration.merged(files.values())
+    keys, by_key = namesakes_among(structures, *files.values())
+    names = {
+        case: frozenset(by_key[keys[s.name]].name for s in file if keys[s.name] in by_key)
+        for case, file in files.items()
+        if file
+    }
+    ids = frozenset(structure.id for structure in declaration.structures)
+    return replace(dataset, structures=structures, declared_ids=ids, names_by_case=names)
 
 
-def declared_structures(folder: Path) -> tuple[Structure, ...]:
-    """Names from a folder's `dataset.json`; colours, and further names, from an ITK-SNAP file."""
-    files = [path for path in entries(folder) if path.is_file()]
-    texts = [p for p in files if p.suffix.lower() in (".txt", ".label") and p.stat().st_size < 1e7]
-    found = {s.id: s for path in texts for s in read_itksnap_labels(path)}
-    if description := description_in(folder):
-        for named in read_dataset_labels(description):
-            found[named.id] = replace(found.get(named.id, named), name=named.name)
-    return tuple(found[label] for label in sorted(found))
+def _with_choice(dataset: Dataset, declaration: Declaration, choice: Sequence[str]) -> Dataset:
+    choice, known = choice or declaration.choice, dataset.structures
+    if choice:
+        chosen = require_chosen(dataset.path, known, choice)
+    elif declaration.is_complete:
+        chosen = tuple(structure for structure in known if structure.id in dataset.declared_ids)
+    else:
+        if len(dataset.names_by_case) == len(dataset.cases):
+            require_shared_structure(dataset.path, list(dataset.names_by_case.values()))
+        return dataset
+    # A region that is left out may share its id with one that stays.
+    taken, free = combinations_of(chosen), count(max(combinations_of(known), default=0) + 1)
+    left_out = tuple(
+        replace(s, id=next(free) if s.id in taken else s.id, overlap_values=())
+        for s in known
+        if s not in chosen
+    )
+    return replace(dataset, structures=chosen, left_out=left_out, is_chosen=bool(choice))
+
+
+def _with_overlaps(dataset: Dataset, options: ReadOptions) -> Dataset:
+    """Cases are read apart from each other, so all must know the value of each overlap first."""
+    if not (dataset.names_by_case or any(map(_has_channels, dataset.cases))):
+        return dataset
+    counted = tracked_map("Finding overlaps", partial(_sizes, dataset, options), dataset.cases)
+    sizes = sum(counted, Counter[Combination]())
+    if all(len(combination) == 1 for combination in sizes):
+        return dataset
+    ids = {label for combination in sizes for label in combination}
+    known = structures_having(ids, (), dataset.structures + dataset.left_out)
+    members = combinations_of(known)
+    plain = {s.id for s in known if not s.overlap_values and len(members[s.id]) == 1}
+    structures = with_combinations(known, sizes, plain)
+    return replace(dataset, structures=tuple(s for s in structures if s not in dataset.left_out))
+
+
+def _has_channels(case: Case) -> bool:
+    with suppress(Refusal):
+        return open_volume(case.labels).channels > 1
+    return False
+
+
+def _sizes(dataset: Dataset, options: ReadOptions, case: Case) -> Counter[Combination]:
+    """The voxels of each combination of structures. Problems are reported when the case is read."""
+    sizes: Counter[Combination] = Counter()
+    with suppress(Refusal):
+        scan = read_geometry(case.image, _for_case(options, case))
+        loaded = read_case_labels(dataset, case, options, scan)
+        members = combinations_of(loaded.structures or dataset.structures)
+        for slab in slabs_of(loaded.labels.voxels):
+            values, counts = np.unique(slab.T[slab.T != 0], return_counts=True)
+            for value, size in zip(values.tolist(), counts.tolist(), strict=True):
+                sizes[members.get(value, frozenset([value]))] += size
+    return sizes
+
+
+def read_case_labels(
+    dataset: Dataset, case: Case, options: ReadOptions, scan: LoadedScan | None
+) -> LoadedLabels:
+    """A case's labels, less the structures that the data set leaves out."""
+    chooses = dataset.is_chosen or (dataset.left_out and case.name in dataset.names_by_case)
+    options = replace(options, structures=as_choice(dataset.structures) if chooses else ())
+    return read_labels(case.labels, options, on=scan, known=dataset.structures + dataset.left_out)
 
 
 def read_case_scan(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedScan:
     """A case's scan, with the modality that its file states, or else its data set."""
-    loaded = read_scan(case.image, options)
+    loaded = read_scan(case.image, _for_case(options, case))
     modality = loaded.scan.modality or dataset.modality
     return replace(loaded, scan=replace(loaded.scan, modality=modality))
 
 
 def load_case(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedCase:
-    scan, known = read_case_scan(dataset, case, options), dataset.structures
-    return paired(scan, read_labels(case.labels, options, on=scan, known=known), known)
+    scan = read_case_scan(dataset, case, options)
+    return paired(scan, read_case_labels(dataset, case, options, scan), dataset.structures)
 
 
 def load_pair(
@@ -150,7 +236,13 @@ def paired(scan: LoadedScan, loaded: LoadedLabels, known: tuple[Structure, ...])
         raise Refusal(loaded.name, problem, "Image and labels are swapped: exchange them")
     if len(ids) > 32 and np.array_equal(values, labels):
         raise Refusal(loaded.name, f"is a copy of the scan {scan.name}", "Give its label map")
-    return LoadedCase(scan.scan, loaded.labels, scan.notes + loaded.notes, loaded.structures)
+    absent = absent_values(loaded.structures or known, ids.tolist())
+    notes = scan.notes + loaded.notes
+    return LoadedCase(scan.scan, loaded.labels, notes, loaded.structures, absent)
+
+
+def _for_case(options: ReadOptions, case: Case) -> ReadOptions:
+    return replace(options, series=case.series or options.series)
 
 
 def _changes(voxels: np.ndarray) -> int:

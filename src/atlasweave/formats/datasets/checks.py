@@ -13,13 +13,16 @@ from atlasweave.formats.datasets.cases import (
     Dataset,
     LoadedCase,
     paired,
+    read_case_labels,
     read_case_scan,
     survey_dataset,
 )
+from atlasweave.formats.datasets.lookalikes import lookalikes
+from atlasweave.formats.datasets.structure_lists import write_draft
 from atlasweave.formats.files import Refusal, listed
-from atlasweave.formats.labels import MAX_IDS, label_ids, read_labels
+from atlasweave.formats.labels import MAX_IDS, label_ids
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
-from atlasweave.formats.structures import ignore_id, structures_for
+from atlasweave.formats.structures import ignore_id, structures_for, structures_having
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.progress import tracked_map
@@ -57,9 +60,12 @@ def fingerprint(scan: Scan) -> str:
 
 
 def check_dataset(
-    dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS
+    dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS, draft: Path | None = None
 ) -> list[Problem]:
-    """Read every case, and list the errors and then the warnings."""
+    """Read every case, and list the errors and then the warnings.
+
+    `draft` becomes a `dataset.json` to edit, with all structures and the likely aliases.
+    """
     refusals: list[Refusal] = []
     if not isinstance(dataset, Dataset):
         try:
@@ -67,13 +73,19 @@ def check_dataset(
         except Refusal as refusal:
             return [_error(refusal)]
     findings = tracked_map("Checking", lambda c: examine(dataset, options, c)[0], dataset.cases)
-    return [*map(_error, refusals), *problems_in(dataset, findings)]
+    problems = [*map(_error, refusals), *problems_in(dataset, findings)]
+    if draft:
+        ids = {s.id for s in dataset.structures}.union(*(found.ids for found in findings))
+        names = [structure.name for structure in structures_for(sorted(ids), dataset.structures)]
+        folder = dataset.path if dataset.path.is_dir() else dataset.path.parent
+        write_draft(draft, folder, names, _lookalikes(dataset))
+    return problems
 
 
 def problems_in(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     """Those of each case and those between cases, errors first."""
     problems = [problem for found in findings for problem in found.problems]
-    for check in (_duplicates, _missing_structures, _doubtful_names):
+    for check in (_duplicates, _missing_structures, _doubtful_names, _unjoined_names):
         problems += check(dataset, findings)
     return sorted(problems, key=lambda problem: problem.severity)
 
@@ -95,11 +107,13 @@ def examine(
     except Refusal as refusal:
         found.problems.append(_error(refusal))
     try:
-        labels = read_labels(case.labels, options, on=scan, known=dataset.structures)
+        labels = read_case_labels(dataset, case, options, scan)
         if scan:
             loaded = paired(scan, labels, dataset.structures)
         found.by_name = bool(labels.structures)
-        found.ids = frozenset(label_ids(labels.labels.voxels).tolist())
+        values = label_ids(labels.labels.voxels).tolist()
+        present = structures_having(values, labels.structures or dataset.structures)
+        found.ids = frozenset(structure.id for structure in present)
         found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
     except Refusal as refusal:
         found.problems.append(_error(refusal))
@@ -130,6 +144,27 @@ def _missing_structures(dataset: Dataset, findings: list[Findings]) -> list[Prob
             fix = "Label what is in view; otherwise this atlas abstains on it"
             problems.append(Problem("warning", str(case.labels), problem, fix))
     return problems
+
+
+def _lookalikes(dataset: Dataset) -> list[list[str]]:
+    """Groups that hold a chosen structure. One that was declared leads its group."""
+    cases: dict[str, set[str]] = {s.name: set() for s in dataset.structures + dataset.left_out}
+    for case, names in dataset.names_by_case.items():
+        for name in names:
+            cases[name].add(case)
+    ranks = {s.name: 1 + (s.id in dataset.declared_ids) for s in dataset.structures}
+    groups = lookalikes(cases) if dataset.names_by_case else []
+    groups = [sorted(group, key=lambda name: -ranks.get(name, 0)) for group in groups]
+    return [group for group in groups if group[0] in ranks and ranks.get(group[1]) != 2]
+
+
+def _unjoined_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
+    fix = "If so, list them as aliases in dataset.json, which `check -o FILE` drafts"
+    doubts = {f"{listed(group)} look like one structure": fix for group in _lookalikes(dataset)}
+    if dataset.left_out and not dataset.is_chosen:
+        names = listed([structure.name for structure in dataset.left_out], 40)
+        doubts[f"left out, as dataset.json does not list them: {names}"] = "List any to be learned"
+    return [Problem("warning", str(dataset.path), *doubt) for doubt in doubts.items()]
 
 
 def _doubtful_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]:

@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+from atlasweave.formats.archives import is_zipped
 from atlasweave.formats.files import entries, reading
 from atlasweave.formats.structures import read_json
 from atlasweave.image.volumes import Modality
@@ -14,7 +15,10 @@ _MODALITY_WORDS: dict[Modality, str] = {
 
 
 def description_in(folder: Path) -> Path | None:
-    return next((path for path in entries(folder) if path.name.lower() == "dataset.json"), None)
+    """A folder's `dataset.json`. For a zip file, one beside it goes first."""
+    folders = [folder.parent, folder] if is_zipped(folder) else [folder]
+    paths = (path for each in folders for path in entries(each))
+    return next((path for path in paths if path.name.lower() == "dataset.json"), None)
 
 
 def stated_modality(folder: Path, channel: int | None) -> Modality | None:

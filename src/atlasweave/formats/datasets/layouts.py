@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from atlasweave.formats.archives import is_zipped, located
 from atlasweave.formats.files import (
     Refusal,
     ending_of,
@@ -27,6 +28,7 @@ from atlasweave.formats.scans import (
 )
 from atlasweave.formats.structures import read_json
 from atlasweave.formats.tables import read_csv
+lazy from atlasweave.formats.datasets.exports import cases_in_export
 
 _LAYOUTS = (("imagestr", "labelstr"), ("images", "labels"), ("images", "masks"))
 _LABEL_SUFFIX = re.compile(r"[_.-](seg|segmentation|labels?|mask|gt)$")
@@ -45,6 +47,8 @@ class Case:
     labels: Path
     """A file, or a folder with one mask per structure."""
     subject: str | None = None
+    series: str | None = None
+    """What to read of `image`, where the layout says."""
 
 
 def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal]) -> list[Case]:
@@ -52,10 +56,15 @@ def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal])
     inside = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
     layout = next((names for names in _LAYOUTS if all(name in inside for name in names)), None)
     if layout is None:
+        if (cases := cases_in_export(folder, refusals)) or refusals:
+            return cases
         fix = (
-            "Give a folder with images/ and labels/ (or imagesTr/ and labelsTr/), or a CSV of pairs"
+            "Give a folder with images/ and labels/ (or imagesTr/ and labelsTr/), "
+            "DICOM series with their RTSTRUCTs, or a CSV of pairs"
         )
-        raise Refusal(folder, "is not a data set", fix)
+        raise Refusal(
+            folder, "is not a data set", fix + "; unzip anything else" * is_zipped(folder)
+        )
     image_folder, label_folder = (inside[name] for name in layout)
     return cases_in_folders(image_folder, label_folder, options, refusals, _listed_pairs(folder))
 
@@ -146,7 +155,7 @@ def _only(paths: list[Path], kind: str) -> Path:
 
 def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
     """The rows whose files exist. Each other row adds to `refusals`."""
-    if ending_of(table) or table.suffix.lower() in (".xlsx", ".xls", ".ods", ".zip"):
+    if ending_of(table) or table.suffix.lower() in (".xlsx", ".xls", ".ods"):
         fix = "Give a folder with images/ and labels/, or a CSV of pairs"
         raise Refusal(table, "is not a data set", fix)
     cases = []
@@ -156,7 +165,7 @@ def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
         paths = []
         for column in ("image", "labels"):
             cell = row.cells[column]
-            path = table.parent / Path(cell.replace("\\", "/")).expanduser()
+            path = located(table.parent / Path(cell.replace("\\", "/")).expanduser())
             if cell and path.exists():
                 paths.append(path)
             else:

@@ -4,6 +4,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ import numpy as np
 import pydicom
 from pydicom import Dataset, uid
 
+from atlasweave.formats.archives import ZipPath
 from atlasweave.formats.files import Refusal, entries, is_dicom, reading
 from atlasweave.formats.stored import LPS_TO_RAS
 from atlasweave.image.grid import affine_of
@@ -41,9 +43,12 @@ class Frame:
 
 def read_header(path: Path, *, with_pixels: bool = False) -> Dataset:
     with reading(path, KIND):
-        header = pydicom.dcmread(path, stop_before_pixels=not with_pixels, force=True)
+        # Seeking backwards within a zip file would unpack it again.
+        source = BytesIO(path.read_bytes()) if isinstance(path, ZipPath) else path
+        header = pydicom.dcmread(source, stop_before_pixels=not with_pixels, force=True)
         if not header and "MediaStorageSOPClassUID" not in header.file_meta:
             raise EOFError
+    header.filename = str(path)
     if "TransferSyntaxUID" not in header.file_meta:
         header.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
     return header

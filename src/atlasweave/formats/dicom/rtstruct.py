@@ -32,9 +32,11 @@ def structure_set(labels: np.ndarray, series: Series, structures: Sequence[Struc
     sources = source_headers(series)
     contours: dict[int, list[Dataset]] = {structure.id: [] for structure in structures}
     for frame, plane in zip(series.frames, series.slices_of(labels), strict=True):
-        for label in label_ids(plane).tolist():
-            outlines = outline(plane == label)
-            contours[label] += [_contour(points, frame, sources[frame.path]) for points in outlines]
+        values, source = label_ids(plane).tolist(), sources[frame.path]
+        for structure in structures:
+            if not structure.values.isdisjoint(values):
+                outlines = outline(structure.mask_in(plane))
+                contours[structure.id] += [_contour(points, frame, source) for points in outlines]
     result = _without_rois(series, sources)
     fits = all(structure.id < 2**31 for structure in structures)
     for place, structure in enumerate(structures, 1):

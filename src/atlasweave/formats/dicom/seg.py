@@ -21,6 +21,7 @@ from atlasweave.formats.dicom.derived import (
 from atlasweave.formats.dicom.files import Frame, frame_value
 from atlasweave.formats.dicom.series import Series
 from atlasweave.formats.labels import label_ids
+from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.structures import Colour, colour_of
 from atlasweave.image.volumes import Structure
 
@@ -43,10 +44,13 @@ def segmentation(labels: np.ndarray, series: Series, structures: Sequence[Struct
     present = [set(label_ids(plane).tolist()) for plane in planes]
     frames = []
     for number, structure in enumerate(structures, 1):
-        if held := [k for k, ids in enumerate(present) if structure.id in ids]:
+        if held := [k for k, ids in enumerate(present) if structure.values & ids]:
             frames += [(number, k) for k in range(held[0], held[-1] + 1)]
     frames = frames or [(1, 0)]  # a SEG has at least one
     result = _without_frames(series, sources)
+    members = combinations_of(structures)
+    overlap = any(len(members[value]) > 1 for values in present for value in values)
+    result.SegmentsOverlap = "YES" if overlap else "NO"
     result.SegmentSequence = [
         _segment(number, structure, result.SoftwareVersions)
         for number, structure in enumerate(structures, 1)
@@ -57,7 +61,7 @@ def segmentation(labels: np.ndarray, series: Series, structures: Sequence[Struct
     ]
     # Frames follow each other with no padding, and eight of them always fill whole bytes.
     packed = (
-        np.packbits([structures[n - 1].id == planes[k].T for n, k in eight], bitorder="little")
+        np.packbits([structures[n - 1].mask_in(planes[k].T) for n, k in eight], bitorder="little")
         for eight in batched(frames, 8, strict=False)
     )
     result.NumberOfFrames = len(frames)
@@ -81,7 +85,6 @@ def _without_frames(series: Series, sources: Sources) -> Dataset:
         item(
             ImageType=["DERIVED", "PRIMARY"],
             SegmentationType="BINARY",
-            SegmentsOverlap="NO",
             ContentLabel=PRODUCT.upper(),
             ContentDescription="",
             ContentCreatorName="",

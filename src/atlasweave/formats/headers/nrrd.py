@@ -21,7 +21,10 @@ def nrrd_fields(path: Path) -> dict[str, str]:
 def nrrd_header(
     voxels: np.ndarray, grid: Grid, tags: Mapping[str, str], units: SpaceUnits | None
 ) -> bytes:
-    """For gzipped little-endian voxels, with channels as the fastest axis. `grid` is in `units`."""
+    """For gzipped little-endian voxels, with channels as the fastest axis. `grid` is in `units`.
+
+    With `tags`, the channels are the layers of a segmentation, which Slicer wants as a list.
+    """
     *axes, origin = (_vector(column) for column in (LPS_TO_RAS @ grid.affine)[:3].T)
     has_channels = voxels.ndim == 4
     fields = {
@@ -30,7 +33,7 @@ def nrrd_header(
         "space": "left-posterior-superior",
         "sizes": " ".join(map(str, (*voxels.shape[3:], *grid.shape))),
         "space directions": "none " * has_channels + " ".join(axes),
-        "kinds": "vector " * has_channels + "domain domain domain",
+        "kinds": ("list " if tags else "vector ") * has_channels + "domain domain domain",
         "endian": "little",
         "encoding": "gzip",
         "space origin": origin,

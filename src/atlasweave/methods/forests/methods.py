@@ -188,7 +188,7 @@ def _vote_on_voxels(
 
 
 def _fused(maps: list[LabelMap], atlases: list[Atlas]) -> Estimate:
-    soft = majority_vote(abstaining(maps, [atlas.indices for atlas in atlases]))
+    soft = majority_vote(abstaining(maps, [atlas.known_indices for atlas in atlases]))
     return Estimate(soft, tuple(atlas.name for atlas in atlases))
 
 
@@ -196,7 +196,7 @@ def _weighted_vote(labels: np.ndarray, weights: np.ndarray, atlases: list[Atlas]
     """The vote on candidates shaped (atlases, supervoxels, matches)."""
     grid = Grid.regular((*labels.shape[1:], 1), 1)
     maps = [LabelMap(matched[..., None], grid) for matched in labels]
-    maps = abstaining(maps, [atlas.indices for atlas in atlases])
+    maps = abstaining(maps, [atlas.known_indices for atlas in atlases])
     labels = np.hstack([label_map.voxels for label_map in maps])
     weights = np.hstack(list(weights))
     # With a least distance of 1, the vote's exponential gives these weights back.

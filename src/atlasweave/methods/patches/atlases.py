@@ -103,7 +103,7 @@ def align(library: Library, target: Target, options: PatchOptions) -> AlignedAtl
 
     scans, labels = zip(*tracked_map("Aligning atlases", move, chosen), strict=True)
     atlases = [library.atlases[n] for n in chosen]
-    voting = abstaining(labels, [atlas.indices for atlas in atlases])
+    voting = abstaining(labels, [atlas.known_indices for atlas in atlases])
     return AlignedAtlases(scan, tuple(atlas.name for atlas in atlases), list(scans), voting)
 
 
