@@ -58,7 +58,9 @@ def test_folder_layouts(tmp_path, image, labels, names):
     for litter in ("._a.nii.gz", ".DS_Store"):
         for pattern in (image, labels):
             (tmp_path / pattern).with_name(litter).write_bytes(b"\0\5\26\7")
-    assert assert_clean(tmp_path).structures == (Structure(1, "liver"), Structure(2, "spleen"))
+    regions = (Structure(3, "both", overlap_values=(1, 2)),) * ("both" in names)
+    expected = Structure(1, "liver"), Structure(2, "spleen"), *regions
+    assert assert_clean(tmp_path).structures == expected
 
 
 def test_dataset_json_pairs_files_of_different_names(tmp_path):

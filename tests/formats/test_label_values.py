@@ -47,11 +47,11 @@ def test_masks_keep_ids_that_they_are_filled_with():
     assert_same(labels, np.array([0, 17, 4])[LABELS])
 
 
-def test_nested_regions_keep_the_smaller():
+def test_nested_regions_stay_whole():
     regions = np.stack([LABELS > 0, LABELS == 2], -1)
     loaded = read_labels((regions, AFFINE), FIRST, on=scan_of(4))
     assert_same(loaded.labels, LABELS)
-    assert "overlap" in loaded.notes[0]
+    assert [structure.values for structure in loaded.structures] == [{1, 2}, {2}]
 
 
 @pytest.mark.parametrize("frame", [LABELS, np.sign(LABELS)], ids=["ids", "binary"])

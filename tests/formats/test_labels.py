@@ -115,7 +115,7 @@ def test_a_finer_grid_over_the_same_place_is_resampled():
     assert "resampled" in loaded.notes[0]
 
 
-def test_masks_are_matched_by_name_and_the_smaller_wins(tmp_path):
+def test_masks_are_matched_by_name_and_stay_whole(tmp_path):
     tumour = np.zeros_like(LABELS)
     tumour[3:5, 2:4, 2] = 255
     save(tmp_path / "A tumour.nrrd", tumour)
@@ -128,7 +128,7 @@ def test_masks_are_matched_by_name_and_the_smaller_wins(tmp_path):
         (9, "empty"),
     ]
     assert_same(loaded.labels, np.where(tumour, 8, (LABELS == 1) * 7))
-    assert "A tumour over left_kidney (4 voxels)" in loaded.notes[0]
+    np.testing.assert_array_equal(loaded.structures[0].mask_in(loaded.labels.voxels), LABELS == 1)
     save(tmp_path / "all.nii", LABELS)
     with pytest.raises(InputError, match=r"all\.nii: has several values"):
         read_labels(tmp_path, on=SCAN)
@@ -142,7 +142,7 @@ def test_a_cropped_layered_slicer_segmentation(tmp_path):
     expected = np.where(LABELS, LABELS, 3)
     expected[0] = 0
     assert_same(loaded.labels, expected)
-    assert loaded.structures[2] == Structure(3, "body", (255, 51, 0))
+    assert loaded.structures[2] == Structure(3, "body", (255, 51, 0), overlap_values=(1, 2))
 
 
 @needs_shared
@@ -155,4 +155,5 @@ def test_real_slicer_segmentations():
     layered = read_labels(SHARED / "slicer/SegmentationOverlapping.seg.nrrd", on=scan)
     layers, _ = nrrd.read(str(SHARED / "slicer/SegmentationOverlapping.seg.nrrd"))
     np.testing.assert_array_equal(layered.labels.voxels > 0, layers.any(axis=0))
-    assert len(label_ids(layered.labels.voxels)) == 8 and "overlap" in layered.notes[0]
+    sizes = [structure.mask_in(layered.labels.voxels).sum() for structure in layered.structures]
+    assert len(sizes) == 8 and sum(sizes) == np.count_nonzero(layers)

@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 lazy import nibabel
 
-from atlasweave.formats.files import portable
+from atlasweave.formats.choice import chosen_among
+from atlasweave.formats.files import listed, portable
 from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.job import Result
@@ -48,6 +49,14 @@ class Segmentation:
     def affine(self) -> np.ndarray:
         """Takes an index of `labels` to RAS mm."""
         return self._result.labels().grid.affine
+
+    def mask(self, structure: str | int) -> np.ndarray:
+        """Which voxels of `labels` belong to a structure, given its name or id, overlaps and all."""
+        known = [measurement.structure for measurement in self.record.structures]
+        chosen, _ = chosen_among(known, [str(structure)])
+        if not (found := [each for each in chosen if each in known]):
+            raise InputError(f"There is no {structure}. It has {listed([s.name for s in known])}.")
+        return found[0].mask_in(self.labels)
 
     def probability(self, label: int) -> np.ndarray:
         """The probability of a label id at each voxel of `labels`."""

@@ -23,7 +23,7 @@ from atlasweave.formats.datasets.checks import (
 from atlasweave.formats.files import listed
 from atlasweave.formats.labels import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
-from atlasweave.formats.structures import merged_by_name, structures_having
+from atlasweave.formats.structures import merged_by_name, structures_for, structures_having
 from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
@@ -210,7 +210,8 @@ def _prepare(library: Library, place: int) -> None:
 
 
 def _with_learning(library: Library) -> Library:
-    return replace(library, learned=auto.learn(library))
+    classes = structures_for(label_values(library.structures))  # each overlap is one too
+    return replace(library, learned=auto.learn(replace(library, structures=classes)))
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:
