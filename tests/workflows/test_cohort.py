@@ -34,6 +34,7 @@ def test_only_label_maps_lie_at_the_top_as_images(run, out):
         "labels.txt",
         *(f"phantom0{n}.nii.gz" for n in (4, 5, 6)),
         "report.html",
+        "volumes-wide.csv",
         "volumes.csv",
     ]
     labels = sitk.ReadImage(out / "phantom04.nii.gz")

@@ -125,7 +125,7 @@ def test_the_radiotherapy_recipe(export, quick, tmp_path, monkeypatch, capsys):
             (export / "dataset.json").write_text(text)
         for line in text.splitlines() if language == "sh" else ():
             assert cli.run(shlex.split(line)[1:]) == 0, line
-    assert "LV, Left Ventricle, Ventricle_L look like one structure" in capsys.readouterr().err
+    assert "LV, Left Ventricle look like one structure" in capsys.readouterr().err
     assert volumes(tmp_path / "results") == in_ml(ORGANS)
     scan = read_scan("new/p9.zip/p9")
     for output in "results/rtstruct/p9.dcm", "results/masks/p9":
@@ -171,7 +171,7 @@ def test_a_correction_may_overlap_in_a_new_way(library, tmp_path):
         assert atlasweave.segment(library, scan, out)[0].status == "corrected"
         assert volumes(out) == in_ml(edited)
         assert_masks(masks_of(read_labels(out / "masks/ct")), edited)
-    labels = np.array(nib.load(out / "ct.nii.gz").dataobj)
+    labels = np.asarray(nib.load(out / "ct.nii.gz").dataobj)
     labels[:, :, 4:] = 0
     save(out / "ct.nii.gz", labels)
     atlasweave.segment(library, scan, out)
@@ -310,9 +310,8 @@ def test_all_of_an_exports_problems_are_listed(tmp_path):
     shutil.rmtree(tmp_path / "gone")
     orphan.save_as(tmp_path / "RS.dcm")
     (tmp_path / "cut.zip").write_bytes(b"PK\3\4")
-    problems = {Path(problem.file).name: problem.problem for problem in atlasweave.check(tmp_path)}
-    assert "zip file" in problems["cut.zip"]
-    assert len(atlasweave.check(tmp_path)) == 3
+    cut, lone, doubled = atlasweave.check(tmp_path)
+    assert "zip file" in cut.problem and "not here" in lone.problem and "RS2" in doubled.problem
     assert [scan.name for scan in find_scans([tmp_path])] == ["cut", "twice"]
 
 

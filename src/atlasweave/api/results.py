@@ -51,7 +51,7 @@ class Segmentation:
         return self._result.labels().grid.affine
 
     def mask(self, structure: str | int) -> np.ndarray:
-        """Which voxels of `labels` belong to a structure, given its name or id, overlaps and all."""
+        """Which voxels of `labels` belong to a structure, given its name or id."""
         known = [measurement.structure for measurement in self.record.structures]
         chosen, _ = chosen_among(known, [str(structure)])
         if not (found := [each for each in chosen if each in known]):

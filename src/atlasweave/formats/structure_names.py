@@ -56,7 +56,10 @@ def namesakes_among(
         for alias in structure.aliases
         if undecorated(alias) != undecorated(structure.name)
     } | {structure.name: structure for structure in known}
-    keys = matching_keys([names, *([structure.name for structure in file] for file in files)])
+    # Two spellings of one alias must not look like two structures that differ in decoration.
+    distinct = {(undecorated(name), structure.name): name for name, structure in names.items()}
+    spellings = [[name] for name in names] + [[s.name for s in file] for file in files]
+    keys = matching_keys([distinct.values(), *spellings])
     return keys, {keys[name]: structure for name, structure in names.items()}
 
 

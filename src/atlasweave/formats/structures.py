@@ -60,7 +60,7 @@ def ignore_id(structures: Iterable[Structure]) -> int | None:
 def without_aliases(found: Sequence[Structure], known: Sequence[Structure]) -> list[Structure]:
     """A file's structures, with each alias of a known one replaced by its name. Names go first."""
     aliases = {alias: structure.name for structure in known for alias in structure.aliases}
-    keys = matching_keys([[s.name for s in known], aliases, [s.name for s in found]])
+    keys = matching_keys([*([s.name for s in side] for side in (known, found)), *zip(aliases)])
     taken = {keys[structure.name] for structure in known}
     names = {keys[alias]: name for alias, name in aliases.items() if keys[alias] not in taken}
     return [replace(s, name=names.get(keys[s.name], s.name)) for s in found]

@@ -1,14 +1,13 @@
-"""What is known of each labelled scan, and the table of them all."""
+"""What is known of each labelled scan."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
 import numpy as np
 
 from atlasweave.formats.scans import ReadOptions
-from atlasweave.formats.tables import write_csv
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import Scan, Structure
 from atlasweave.runtime.json_files import read_typed, write_typed
@@ -124,21 +123,6 @@ def read_records(folder: Path) -> list[ScanRecord]:
     records = (read_typed(path, ScanRecord) for path in (folder / RECORDS).glob("*.json"))
     present = [record for record in records if record and (folder / record.labels_file).is_file()]
     return sorted(present, key=lambda record: record.name)
-
-
-def write_cohort_table(path: Path, records: Sequence[ScanRecord]) -> None:
-    header = "scan", "id", "structure", "volume_ml", "mean_intensity", "confidence"
-    rows = [
-        (
-            record.name,
-            *astuple(measurement)[:5],
-            "corrected" if record.corrected else record.method,
-            " ".join(record.warnings),
-        )
-        for record in records
-        for measurement in record.structures
-    ]
-    write_csv(path, (*header, "method", "doubts"), rows)
 
 
 def _figure(value: float | None, digits: int) -> float | None:

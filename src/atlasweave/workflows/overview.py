@@ -1,4 +1,4 @@
-"""The files that cover a whole output folder: the table, the label names and the report."""
+"""The files that cover a whole output folder: the tables, the label names and the report."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -9,8 +9,9 @@ from atlasweave.formats.files import Refusal, folded
 from atlasweave.formats.structures import read_itksnap_labels, write_itksnap_labels
 from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import CHECKSUMS, FileGroup
-from atlasweave.results.records import ScanRecord, picture_name, read_records, write_cohort_table
+from atlasweave.results.records import ScanRecord, picture_name, read_records
 from atlasweave.results.scan_files import scan_group
+from atlasweave.results.tables import TABLES, write_table
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.locks import exclusive
 from atlasweave.workflows.job import Job
@@ -18,7 +19,6 @@ from atlasweave.workflows.segment import Request
 lazy from atlasweave.report.pages import write_segment_report
 
 REPORT = "report.html"
-TABLE = "volumes.csv"
 LABEL_NAMES = "labels.txt"
 
 
@@ -46,7 +46,7 @@ def write_overview(job: Job, folder: Path) -> list[str]:
         structures = _structures(job, folder, records)
         pictures = {record.name: folder / picture_name(record.name) for record in records}
         writers: dict[str, Callable[[Path], None]] = {
-            TABLE: partial(write_cohort_table, records=records),
+            **dict.fromkeys(TABLES, partial(write_table, records=records)),
             LABEL_NAMES: partial(write_itksnap_labels, structures=structures),
             REPORT: lambda path: write_segment_report(path, records, pictures, structures),
         }
@@ -63,9 +63,17 @@ def write_overview(job: Job, folder: Path) -> list[str]:
 def _structures(job: Job, folder: Path, records: Sequence[ScanRecord]) -> list[Structure]:
     """Every id in the folder. One that was renamed has both names, until all scans are redone."""
     names: dict[int, dict[str, None]] = defaultdict(dict)
+    overlaps: dict[int, set[int]] = defaultdict(set)
     for record in records:
         for measurement in record.structures:
             names[measurement.id][measurement.name] = None
+            overlaps[measurement.id].update(measurement.overlap_values)
     earlier = read_itksnap_labels(folder / LABEL_NAMES) if (folder / LABEL_NAMES).is_file() else ()
     colours = {structure.id: structure.colour for structure in (*earlier, *job.library.structures)}
-    return [Structure(n, " / ".join(names[n]), colours.get(n)) for n in sorted(names)]
+    aliases = {structure.id: structure.aliases for structure in job.library.structures}
+    return [
+        Structure(
+            n, " / ".join(names[n]), colours.get(n), aliases.get(n, ()), (*sorted(overlaps[n]),)
+        )
+        for n in sorted(names)
+    ]

@@ -51,7 +51,7 @@ def cases_in_export(top: Path, refusals: list[Refusal]) -> list[Case]:
     for first, second, *_ in (paths for paths in drawings.values() if len(paths) > 1):
         problem = f"it and {second} were drawn on one series"
         refusals.append(Refusal(first, problem, "Keep one, or list the pairs in a CSV"))
-    labelled = [series for series, paths in drawings.items() if len(paths) == 1]
+    labelled = [series for series in all_series if len(drawings[series]) == 1]
     scans = named_apart([ScanSource(name_below(top, s.folder), s.folder) for s in labelled])
     subjects = _subjects(labelled, [scan.name for scan in scans])
     cases = [
