@@ -6,7 +6,6 @@ from functools import partial
 import numpy as np
 from scipy.spatial import KDTree
 
-from atlasweave.fusion.geodesic import euclidean_distance
 from atlasweave.fusion.propagation.edits import interpret
 from atlasweave.fusion.propagation.outline import (
     SURROUNDINGS,
@@ -99,13 +98,7 @@ def _redrawn(
     thickness = np.percentile(np.abs(depth[was != is_now]), 90)
     prior = shape_score(depth.clip(-_DEEPEST, _DEEPEST))
     prior += _FLATNESS * (gaussian(was, 1 / spacing) - 0.5)
-    drawn_depth = np.where(
-        is_now,
-        *(
-            euclidean_distance(known & other, spacing_mm=spacing, reach_mm=2 * SURROUNDINGS)
-            for other in (~is_now, is_now)
-        ),
-    )
+    drawn_depth = np.abs(signed_distance(is_now, spacing, 2 * SURROUNDINGS, known)) + 0.5
     distance = np.where(was != is_now, 0, np.minimum(np.abs(depth), drawn_depth))
     samples = sample_voxels(known, distance, _SAMPLES)
     features = Features.of(scan.voxels[box], depth, spacing, samples)

@@ -19,8 +19,6 @@ SURROUNDINGS = 8
 """The others lie this near."""
 
 _SURROUNDINGS_WEIGHT = 0.25
-_APART = 1e6
-"""A spacing that keeps slices from seeing each other."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +76,12 @@ def pixel_mm(grid: Grid) -> float:
 
 
 def signed_distance(
-    mask: np.ndarray, spacing: np.ndarray, reach: float, *, in_slices: int | None = None
+    mask: np.ndarray, spacing: np.ndarray, reach: float, known: np.ndarray | bool = True
 ) -> np.ndarray:
-    """The depth below a mask's surface, negative outside it. `in_slices` is an axis to ignore."""
-    spacing = np.where(np.arange(3) == in_slices, _APART, spacing)
+    """The distance to the nearest `known` voxel on a mask's other side, negative outside it."""
     inside, outside = (
-        euclidean_distance(seeds, spacing_mm=spacing, reach_mm=reach) for seeds in (~mask, mask)
+        euclidean_distance(side & known, spacing_mm=spacing, reach_mm=reach)
+        for side in (~mask, mask)
     )
     return np.where(mask, inside - 0.5, 0.5 - outside)
 
