@@ -36,6 +36,8 @@ _KERNEL = Similarity(
 _SAMPLES = 1000
 _NOISE = 0.2
 _IMAGE_WEIGHT = 4
+_BULGE = 0.25
+"""Added to every score, since chords cut a rounded structure short."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -115,7 +117,7 @@ def _scores(
         total += share * depth
         weight += share
     depth = np.divide(total, weight, out=np.full_like(total, -_REACH), where=weight > 0)
-    prior = shape_score(depth)
+    prior = shape_score(depth) + np.float32(_BULGE)
     samples = sample_voxels(annotated, np.abs(depth), _SAMPLES)
     features = Features.of(scan.voxels[box], depth, spacing, samples)
     sides = np.where(mask.take(samples), _IMAGE_WEIGHT, -_IMAGE_WEIGHT)
