@@ -82,15 +82,6 @@ def test_doubtful_names_are_reported(tmp_path):
     assert all(t in p.problem for t, p in zip(texts, check_dataset(tmp_path), strict=True))
 
 
-def test_partly_labelled_nnunet_cases_are_refused(tmp_path):
-    (make(tmp_path) / "dataset.json").write_text(json.dumps({"labels": BY_NAME | {"ignore": 3}}))
-    assert check_dataset(tmp_path) == []
-    save(tmp_path / "labels/b.nii.gz", np.where(LABELS == 2, 3, LABELS))
-    (problem,) = check_dataset(tmp_path)
-    assert problem.severity == "error" and problem.file.endswith("b.nii.gz")
-    assert "ignore label (3)" in problem.problem
-
-
 def test_numbered_cases_are_not_channels(tmp_path):
     assert_clean(make(tmp_path, names=("s_0000", "s_0001")), ("s_0000", "s_0001"))
 

@@ -12,7 +12,7 @@ from atlasweave import InputError
 from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid
-from atlasweave.image.volumes import UNANNOTATED, LabelMap, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library import store
 from atlasweave.library.arrays import load_arrays, save_arrays
 from atlasweave.library.atlas import Atlas
@@ -93,7 +93,7 @@ def test_channels_partial_annotations_overlaps_and_subjects_come_back(quick_libr
     assert np.array_equal(atlas.annotation().annotated, second.T > 0.3)
     assert atlas.annotation().absent_ids == (4,)
     indices = np.array([0, 1, 3, 4])[(first * 4).astype(int)]
-    assert np.array_equal(atlas.labels().voxels, np.where(second > 0.3, indices, UNANNOTATED).T)
+    assert np.array_equal(atlas.labels().voxels.T[second > 0.3], indices[second > 0.3])
 
     others = [
         (replace(scan, modality="CT"), annotation),

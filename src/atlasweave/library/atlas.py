@@ -26,6 +26,7 @@ from atlasweave.runtime.atomic import published
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.json_files import decoded, encoded
+lazy from atlasweave.fusion.propagation.gaps import fill_gaps
 
 __all__ = ["Arrays", "Atlas"]
 
@@ -179,15 +180,34 @@ class Atlas:
         """The user's label values, likewise."""
         values = np.array(self._description.ids, np.min_scalar_type(max(self._description.ids)))
         labels = LabelMap(values[self._original("labels")], self.orientation.grid)
-        annotated = None if self._description.is_fully_annotated else self._original("annotated")
-        return Annotation(labels, annotated, self.absent_ids)
+        return Annotation(labels, self.annotated(), self.absent_ids)
 
-    def labels(self) -> LabelMap:
-        """Structure indices, likewise, with `UNANNOTATED` where nobody labelled."""
-        indices = np.array([0, *self.indices], np.uint16)[self._original("labels")]
-        if not self._description.is_fully_annotated:
-            indices[~self._original("annotated")] = UNANNOTATED
-        return LabelMap(indices, self.orientation.grid)
+    def annotated(self) -> np.ndarray | None:
+        """The mask of the voxels that were drawn, likewise. None stands for all."""
+        return None if self._description.is_fully_annotated else self._original("annotated")
+
+    def labels(self, *, unknown: int = 0) -> LabelMap:
+        """Structure indices, likewise, with the gaps between drawn slices filled.
+
+        Where a gap is too wide for that, they are `unknown`: the background, unless the caller
+        can abstain and asks for `UNANNOTATED`.
+        """
+        table = np.zeros(UNANNOTATED + 1, np.uint16)
+        table[1 : len(self.indices) + 1], table[UNANNOTATED] = self.indices, unknown
+        if self._description.is_fully_annotated:
+            return LabelMap(table[self._original("labels")], self.orientation.grid)
+        filled = self.axis_order.voxels(self._filled())
+        return LabelMap(np.ascontiguousarray(table[filled]), self.orientation.grid)
+
+    def _filled(self) -> np.ndarray:
+        """The stored indices with their gaps filled, in the header's orientation."""
+        atlas = self.as_given
+
+        def fill() -> Arrays:
+            drawn = atlas._original("labels"), atlas._original("annotated")
+            return {"indices": fill_gaps(atlas.scan(), *drawn)}
+
+        return self._cached("filled-1", fill)["indices"]
 
     def scan_fingerprint(self) -> bytes:
         """The same for copies of a scan, whatever their labels."""
@@ -217,7 +237,9 @@ class Atlas:
 
         `recipe` is everything that they depend on besides the atlas, such as its settings.
         """
-        name = f"{kind}-{digest(recipe, self.indices, self.axis_order)}"
+        return self._cached(f"{kind}-{digest(recipe, self.indices, self.axis_order)}", compute)
+
+    def _cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
         with self._locks.setdefault(name, Lock()):
             if name in self._unsaved:
                 return self._unsaved[name]

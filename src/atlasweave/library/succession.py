@@ -106,6 +106,7 @@ def are_equal(first: Atlas, second: Atlas) -> bool:
     return (
         first.orientation.grid.matches(second.orientation.grid)
         and np.array_equal(first.annotation().labels.voxels, second.annotation().labels.voxels)
+        and np.array_equal(np.asarray(first.annotated()), np.asarray(second.annotated()))
         and np.array_equal(first.scan().channels, second.scan().channels, equal_nan=True)
     )
 

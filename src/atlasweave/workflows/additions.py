@@ -1,13 +1,18 @@
 """From what `add` was given to a list of named pairs."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
+from atlasweave.formats.datasets.descriptions import description_in
 from atlasweave.formats.datasets.layouts import cases_in_folders
+from atlasweave.formats.datasets.structure_lists import declaration_in
 from atlasweave.formats.files import Refusal, listed, volume_files
 from atlasweave.formats.scans import ReadOptions, Source, find_scans, series_below
+from atlasweave.formats.structures import ignore_id
+from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import CHECKSUMS
 from atlasweave.results.corrections import edited_files, with_resaved
 from atlasweave.results.records import read_record
@@ -23,6 +28,16 @@ class Addition:
     image: Source
     labels: Source
     subject: str | None = None
+
+    @property
+    def ignored(self) -> tuple[Structure, ...]:
+        """The `ignore` label, if the label map lies in a data set that declares one."""
+        declared: tuple[Structure, ...] = ()
+        if isinstance(self.labels, Path):
+            with suppress(Refusal, OSError):
+                if description_in(folder := self.labels.absolute().parent.parent):
+                    declared = declaration_in(folder).structures
+        return tuple(each for each in declared if each.id == ignore_id(declared))
 
 
 def are_folders_of_cases(images: Source, labels: Source) -> bool:

@@ -121,7 +121,7 @@ def store_cases(
 
 
 def store_case(folder: Path, case: LoadedCase) -> Path:
-    return store_atlas(folder, case.scan, Annotation(case.labels, absent_ids=case.absent_ids))
+    return store_atlas(folder, case.scan, Annotation(case.labels, case.annotated, case.absent_ids))
 
 
 def gathered(

@@ -38,7 +38,9 @@ def add_atlases(
         for addition in additions:
             name = _stored_name(addition.name, atlases)
             try:
-                case = load_pair(addition.image, addition.labels, options, known=known)
+                case = load_pair(
+                    addition.image, addition.labels, options, known=(*known, *addition.ignored)
+                )
             except InputError as error:
                 errors.append(str(error) if name in str(error) else f"{name}: {error}")
                 continue

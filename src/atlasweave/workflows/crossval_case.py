@@ -10,6 +10,7 @@ import numpy as np
 
 from atlasweave.evaluation.results import ScanScores
 from atlasweave.evaluation.scores import score_labels
+from atlasweave.formats.sparse import where_annotated
 from atlasweave.formats.structures import by_value, colour_of
 from atlasweave.image.grid import Grid
 from atlasweave.image.target import Target
@@ -84,7 +85,8 @@ class CrossvalCase:
         estimate = self.method(library, target)
         labels = canonical_labels(estimate, target)
         seconds = time.perf_counter() - started
-        truth = atlas.labels()
+        annotated = atlas.annotated()
+        labels, truth = (where_annotated(side, annotated) for side in (labels, atlas.labels()))
         indexed = list(by_index(structures).values())
         scores = score_labels(labels, truth, indexed, indexed)
         scores = tuple(replace(score, id=structures[score.id - 1].id) for score in scores)

@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-import numpy as np
-
 from atlasweave.evaluation.grids import read_pair
 from atlasweave.evaluation.names import Naming, find_structures
 from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
@@ -14,8 +12,8 @@ from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
 from atlasweave.formats.files import listed
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
-from atlasweave.formats.structures import by_value, ignore_id, structures_for
-from atlasweave.image.volumes import LabelMap
+from atlasweave.formats.sparse import drawn_part, where_annotated
+from atlasweave.formats.structures import by_value, structures_for
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing
@@ -97,11 +95,9 @@ def _scored(
     first, second, notes = read_pair(pair, image, options, known := naming.known)
     predicted, truth = first.labels, second.labels
     structures = first.structures or naming.predicted, second.structures or known
-    if unlabelled := ignore_id(known):
-        counts = truth.voxels != unlabelled
-        predicted, truth = (
-            LabelMap(np.where(counts, side.voxels, 0), side.grid) for side in (predicted, truth)
-        )
+    part = drawn_part(truth, known)
+    predicted, truth = where_annotated(predicted, part.annotated), part.labels
+    notes = *notes, *(f"The truth of {pair.name} {note}." for note in part.notes)
     scan = image.scan if image else None
     scores = [s for s in score_labels(predicted, truth, *structures) if naming.counts(s.id)]
     return (

@@ -33,10 +33,10 @@ from atlasweave.formats.scans import (
     read_geometry,
     read_scan,
 )
+from atlasweave.formats.sparse import drawn_part
 from atlasweave.formats.stored import slabs_of
 from atlasweave.formats.structure_names import namesakes_among
 from atlasweave.formats.structures import (
-    ignore_id,
     require_shared_structure,
     structures_having,
 )
@@ -73,6 +73,8 @@ class LoadedCase:
     """Those that the label file names."""
     absent_ids: tuple[int, ...] = ()
     """The overlaps that its structures have in other cases, but not here."""
+    annotated: np.ndarray | None = None
+    """The voxels that were drawn. None stands for all."""
 
 
 def open_dataset(path: str | os.PathLike, options: ReadOptions = DEFAULTS) -> Dataset:
@@ -221,13 +223,10 @@ def load_pair(
 
 def paired(scan: LoadedScan, loaded: LoadedLabels, known: tuple[Structure, ...]) -> LoadedCase:
     """Refuse labels that cannot serve as this scan's."""
-    ids = label_ids(loaded.labels.voxels)
+    drawn = drawn_part(loaded.labels, (*loaded.structures, *known))
+    ids = label_ids(drawn.labels.voxels)
     if not ids.size:
         raise Refusal(loaded.name, "has no labelled voxels", "Label it, or leave this case out")
-    if (unlabelled := ignore_id(known)) in ids.tolist():
-        problem = f"is only partly labelled: it has nnU-Net's ignore label ({unlabelled})"
-        fix = "Label those voxels, set them to 0 if they are background, or leave this case out"
-        raise Refusal(loaded.name, problem, fix)
     values, labels = (
         v[:, :, :: len(v.T) // 16 + 1] for v in (scan.scan.voxels, loaded.labels.voxels)
     )
@@ -237,8 +236,8 @@ def paired(scan: LoadedScan, loaded: LoadedLabels, known: tuple[Structure, ...])
     if len(ids) > 32 and np.array_equal(values, labels):
         raise Refusal(loaded.name, f"is a copy of the scan {scan.name}", "Give its label map")
     absent = absent_values(loaded.structures or known, ids.tolist())
-    notes = scan.notes + loaded.notes
-    return LoadedCase(scan.scan, loaded.labels, notes, loaded.structures, absent)
+    notes = scan.notes + loaded.notes + drawn.notes
+    return LoadedCase(scan.scan, drawn.labels, notes, loaded.structures, absent, drawn.annotated)
 
 
 def _for_case(options: ReadOptions, case: Case) -> ReadOptions:

@@ -111,10 +111,11 @@ def examine(
         if scan:
             loaded = paired(scan, labels, dataset.structures)
         found.by_name = bool(labels.structures)
-        values = label_ids(labels.labels.voxels).tolist()
+        values = label_ids((loaded or labels).labels.voxels).tolist()
         present = structures_having(values, labels.structures or dataset.structures)
         found.ids = frozenset(structure.id for structure in present)
-        found.problems += [Problem("warning", labels.name, note, accept) for note in labels.notes]
+        notes = loaded.notes[len(scan.notes) :] if loaded and scan else labels.notes
+        found.problems += [Problem("warning", labels.name, note, accept) for note in notes]
     except Refusal as refusal:
         found.problems.append(_error(refusal))
     return found, loaded

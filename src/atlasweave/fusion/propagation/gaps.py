@@ -56,7 +56,7 @@ class _Gaps:
         back = _steps_back(annotated, axis)
         ahead = np.flip(_steps_back(np.flip(annotated, axis), axis), axis)
         size = annotated.shape[axis]
-        places = np.indices(annotated.shape, np.int16, sparse=True)[axis]
+        places = _places(annotated, axis)
         is_first, is_last = back > places, ahead >= size - places
         widths = back + ahead
         between = ~annotated & ~is_first & ~is_last & (widths <= widest)
@@ -94,7 +94,7 @@ def fill_gaps(scan: Scan, indices: np.ndarray, annotated: np.ndarray) -> np.ndar
     if len(boxes) > 1:
         # Two structures that touch may both shrink from their border. Their union does not.
         box = hull(boxes.values())
-        is_near = best[box] > shape_score(np.float32(-BAND))
+        is_near = best[box] > shape_score(np.array(-BAND))
         is_inside[box] |= is_near & (score(box, drawn[box] > 0) > 0)
     np.copyto(result, likeliest * is_inside, where=fillable)
     return result
@@ -113,7 +113,9 @@ def _scores(
     total, weight = np.zeros((2, *mask.shape), np.float32)
     for each in gaps:
         depth, widths = _interpolated(mask, annotated, spacing, each, box)
-        share = (each.fillable[box] | annotated) / np.square(widths * spacing[each.axis], dtype="f4")
+        share = (each.fillable[box] | annotated) / np.square(
+            widths * spacing[each.axis], dtype="f4"
+        )
         total += share * depth
         weight += share
     depth = np.divide(total, weight, out=np.full_like(total, -_REACH), where=weight > 0)
@@ -138,7 +140,7 @@ def _interpolated(
     slices_apart = np.where(np.arange(3) == axis, 2 * _REACH, spacing)
     depth = signed_distance(mask, slices_apart, _REACH, annotated)
     deepest = depth.max(axis=tuple({0, 1, 2} - {axis})) + 0.5
-    places = np.indices(mask.shape, np.int16, sparse=True)[axis]
+    places = _places(mask, axis)
     ends = [np.clip(end, 0, len(deepest) - 1) for end in (places - back, places + ahead)]
     first, second = (np.take_along_axis(depth, end, axis) for end in ends)
     first_peak, second_peak = (deepest[end] for end in ends)
@@ -151,7 +153,12 @@ def _interpolated(
     return blend, widths
 
 
+def _places(voxels: np.ndarray, axis: int) -> np.ndarray:
+    """Each voxel's index along an axis, in a shape that broadcasts."""
+    return np.indices(voxels.shape, np.int16, sparse=True)[axis]
+
+
 def _steps_back(annotated: np.ndarray, axis: int) -> np.ndarray:
     """To the last annotated voxel, or else to just before the scan."""
-    places = np.indices(annotated.shape, np.int16, sparse=True)[axis]
+    places = _places(annotated, axis)
     return places - np.maximum.accumulate(np.where(annotated, places, np.int16(-1)), axis)

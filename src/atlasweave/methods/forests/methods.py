@@ -11,7 +11,7 @@ from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.resample import Warp, warp_labels
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
-from atlasweave.image.volumes import LabelMap
+from atlasweave.image.volumes import UNANNOTATED, LabelMap
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.localisation.atlas_summary import summary_of
@@ -112,7 +112,8 @@ def affine(library: Library, target: Target, options: AffineOptions) -> Estimate
     grid = target.scan.grid.coarsened(library.settings.medium_mm)
 
     def carry(atlas: Atlas) -> LabelMap:
-        return warp_labels(atlas.labels(), grid, Warp(affines[atlas.name]), outside=0)
+        labels = atlas.labels(unknown=UNANNOTATED)
+        return warp_labels(labels, grid, Warp(affines[atlas.name]), outside=0)
 
     return _fused(tracked_map("Carrying labels", carry, atlases), atlases)
 
