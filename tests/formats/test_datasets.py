@@ -86,11 +86,11 @@ def test_numbered_cases_are_not_channels(tmp_path):
     assert_clean(make(tmp_path, names=("s_0000", "s_0001")), ("s_0000", "s_0001"))
 
 
-def test_channel_files_need_a_choice(tmp_path):
+def test_one_of_several_channel_files_can_be_chosen(tmp_path):
     make(tmp_path, "imagesTr/{}_0001.nii", "labelsTr/{}.nii")
     make(tmp_path, "imagesTr/{}_0000.nii", None, names=("b", "a"))
     with pytest.raises(InputError, match="--channel 0 to 1"):
-        open_dataset(tmp_path)
+        open_dataset(tmp_path, ReadOptions(channel=2))
     assert_clean(tmp_path, options=ReadOptions(channel=1))
 
 

@@ -25,6 +25,7 @@ from atlasweave.formats.files import folded, name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, named_apart
 from atlasweave.image.volumes import Structure
 from atlasweave.library.library import Library
+from atlasweave.library.manifest import read_manifest
 from atlasweave.library.summary import LibraryInfo, summarise
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
@@ -33,6 +34,7 @@ from atlasweave.workflows.additions import Addition, additions_in, are_folders_o
 from atlasweave.workflows.build import build_library, checked_pairs, opened_dataset
 from atlasweave.workflows.changes import add_atlases, remove_atlas, rename_structure
 from atlasweave.workflows.migration import current_library
+from atlasweave.workflows.segment import for_channels_of
 
 type Names = str | Sequence[str] | None
 
@@ -149,6 +151,7 @@ def add(
     """
     folder = as_path(library)
     options = ReadOptions(channel, series, same_grid, chosen_names(structures))
+    options = for_channels_of(read_manifest(folder).stored_atlases(folder), options)
     with working(threads, scheduler, progress):
         additions, skipped = _additions(image, labels, name, subject, options)
         changed, notes = add_atlases(folder, additions, options=options, overwrite=overwrite)

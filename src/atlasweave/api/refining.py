@@ -12,6 +12,7 @@ from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.refine import refine_cohort
+from atlasweave.workflows.segment import for_channels_of
 
 
 def refine(
@@ -39,6 +40,7 @@ def refine(
     channel, series = channel if channel is None else index(channel), series and str(series)
     read, folder = ReadOptions(channel, series, same_grid), as_path(output).absolute()
     with opened_library(library, threads, scheduler, progress) as opened:
+        read = for_channels_of(opened.atlases, read)
         requests = requests_for(scans, folder, read)
         job = Job(opened, as_path(library).absolute(), choose_method(DEFAULT_METHOD), folder, read)
         with working(threads, scheduler, progress):

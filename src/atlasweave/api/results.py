@@ -11,9 +11,11 @@ lazy import nibabel
 from atlasweave.formats.choice import chosen_among
 from atlasweave.formats.files import listed, portable
 from atlasweave.results.records import ScanRecord
+from atlasweave.results.tables import Row, long_table, wide_table
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.job import Result
 lazy from atlasweave.formats.itk import itk_image
+lazy from atlasweave.report.notebook import cohort_html, scan_html
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +68,16 @@ class Segmentation:
             raise InputError(f"There is no label {label}. The library has {ids}.")
         return self._result.probability(label)
 
+    def table(self) -> list[Row]:
+        """Its rows of `volumes.csv`, as `pandas.DataFrame` takes them."""
+        return long_table([self.record])
+
+    def _repr_html_(self) -> str:
+        picture = self._result.picture
+        if isinstance(picture, Path):
+            picture = picture.read_bytes() if picture.is_file() else b""
+        return scan_html(self.record, picture)
+
     def to_nibabel(self) -> Any:
         labels = self._result.labels()
         return nibabel.Nifti1Image(labels.voxels, labels.grid.affine)
@@ -95,6 +107,15 @@ class Segmentations:
         if isinstance(key, str):
             return {portable(result.name): result for result in self.results}[portable(key)]
         return self.results[key]
+
+    def table(self, *, wide: bool = False) -> list[Row]:
+        """The rows of `volumes.csv` or `volumes-wide.csv`, as `pandas.DataFrame` takes them."""
+        return (wide_table if wide else long_table)([result.record for result in self.results])
+
+    def _repr_html_(self) -> str:
+        if len(self.results) == 1:
+            return self.results[0]._repr_html_()
+        return cohort_html([result.record for result in self.results])
 
 
 class SomeScansFailed(InputError):

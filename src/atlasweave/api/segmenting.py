@@ -21,6 +21,7 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.workflows.cohort import segment_cohort
 from atlasweave.workflows.job import Job, Outcome
+from atlasweave.workflows.segment import for_channels_of
 
 _ALWAYS_WRITTEN = ("nifti", "nii.gz")
 
@@ -79,6 +80,7 @@ def segment(
     folder = None if output is None else as_path(output).absolute()
     extras = _extra_formats(formats, folder)
     with opened_library(library, threads, scheduler, progress) as opened:
+        read = for_channels_of(opened.atlases, read)
         requests = requests_for(scans, folder, read, rough=start, landmarks=landmarks)
         chosen = choose_method(method, preset=preset, options=options)
         if not (chosen.takes_help or (start is None and landmarks is None)):

@@ -16,8 +16,8 @@ Dataset = Annotated[
     Path,
     Argument(
         metavar="DATASET",
-        help="A folder with images/ and labels/, a Decathlon or nnU-Net folder, a DICOM export, "
-        "or a CSV of pairs.",
+        help="A folder with images/ and labels/, a Decathlon or nnU-Net folder, a BIDS root, "
+        "a DICOM export, or a CSV of pairs.",
     ),
 ]
 Library = Annotated[Path, Argument(metavar="LIBRARY", help="A folder made by `build`.")]
@@ -64,7 +64,7 @@ _READING = {
     ],
     "series": Annotated[
         str | None,
-        Option("--series", metavar="ID", help="The DICOM series to read: its number or UID."),
+        Option("--series", metavar="ID", help="A DICOM series' number or UID, or BIDS suffixes."),
     ],
     "same_grid": Annotated[
         bool, Option("--same-grid", help="Labels lie on their scan's grid, whatever they say.")

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from atlasweave.evaluation.dicom_labels import referenced_series, series_uid
 from atlasweave.formats.archives import is_zipped, located
+from atlasweave.formats.bids.cases import cases_in_bids
+from atlasweave.formats.bids.images import is_bids
 from atlasweave.formats.datasets.exports import cases_in_export
 from atlasweave.formats.datasets.layouts import by_case
 from atlasweave.formats.files import (
@@ -43,7 +45,7 @@ def find_pairs(
             raise Refusal(path, "no such file or folder", "Check the path")
     pairs, notes = [Pair(name_of(first) if first else "scan", predicted, truth)], []
     if first and second and (first.is_dir() or second.is_dir()):
-        matched, remarks = _matched(first, second)
+        matched, remarks = _matched(first, second, options)
         if matched:
             pairs, notes = matched, remarks
         elif first.is_dir():  # otherwise the folder holds one scan's masks
@@ -54,7 +56,7 @@ def find_pairs(
         if images is not None and len(pairs) > 1:
             raise Refusal(folder or "images", "is one scan for several pairs", "Give their folder")
         return [replace(pair, image=images) for pair in pairs], notes
-    found = find_scans([folder], options)
+    found = find_scans([folder], replace(options, channel=options.channel or 0))
     scans = {key: scan.path for scan in found for key in _keys(scan.name)}
     if len(found) == len(pairs) == 1:
         return [replace(pairs[0], image=found[0].path)], notes
@@ -71,13 +73,13 @@ def path_of(source: Source) -> Path | None:
     return located(source) if isinstance(source, str | os.PathLike) else None
 
 
-def _matched(predicted: Path, truth: Path) -> tuple[list[Pair], list[str]]:
+def _matched(predicted: Path, truth: Path, options: ReadOptions) -> tuple[list[Pair], list[str]]:
     predictions = defaultdict(list)
     # Beside label maps, folders hold a run's other results. Alone, they are the cases.
     for path in _label_files(predicted) or _subfolders(predicted):
         predictions[folded(name_of(path))].append(path)
     truths = by_case(_label_files(truth) + _subfolders(truth), set(predictions))
-    truths = _exported(truth, truths, predictions.keys())
+    truths = _exported(truth, truths, predictions.keys(), options)
     partners = {}
     for key, paths in predictions.items():
         if found := next((truths.pop(k) for k in _keys(name_of(paths[0])) if k in truths), None):
@@ -106,13 +108,14 @@ def _matched(predicted: Path, truth: Path) -> tuple[list[Pair], list[str]]:
 
 
 def _exported(
-    folder: Path, truths: dict[str, list[Path]], wanted: Collection[str]
+    folder: Path, truths: dict[str, list[Path]], wanted: Collection[str], options: ReadOptions
 ) -> dict[str, list[Path]]:
-    """The structure sets of an export, if names alone do not find the truths in a folder."""
+    """The labels of a BIDS folder or a DICOM export, if names alone do not find the truths."""
     is_met = all(any(key in truths for key in _keys(name)) for name in wanted)
     if not folder.is_dir() or (is_met and not any(map(is_zipped, entries(folder)))):
         return truths
-    cases = {folded(case.name): [case.labels] for case in cases_in_export(folder, [])}
+    found = cases_in_bids(folder, options, []) if is_bids(folder) else cases_in_export(folder, [])
+    cases = {folded(case.name): [case.labels] for case in found}
     return cases if len(cases.keys() & wanted) > len(truths.keys() & wanted) else truths
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.archives import located
+from atlasweave.formats.bids.names import BidsFile
 from atlasweave.formats.choice import chosen_among, keeping, require_chosen
 from atlasweave.formats.files import (
     Refusal,
@@ -178,6 +179,8 @@ def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) 
         return labels, found[1] + moves
 
     names = without_case_name([stem_of(file) for file in files], _case_names(files[0]))
+    stated = [bids.entities.get("label", "") if (bids := BidsFile.of(f)) else "" for f in files]
+    names = stated if all(stated) and len(set(stated)) == len(stated) else names
     return [
         Segment(Structure(0, printable(name)), partial(read, file))
         for name, file in zip(names, files, strict=True)

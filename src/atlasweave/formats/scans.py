@@ -4,6 +4,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import pairwise, takewhile
 from pathlib import Path
@@ -12,6 +13,8 @@ from typing import Any
 import numpy as np
 
 from atlasweave.formats.archives import ZIP, is_zipped, located
+from atlasweave.formats.bids.images import channel_files, is_bids, kinds_in, scans_in
+from atlasweave.formats.bids.names import BidsFile
 from atlasweave.formats.files import (
     MINC_ENDINGS,
     NIBABEL_ENDINGS,
@@ -51,11 +54,16 @@ class ReadOptions:
     channel: int | None = None
     """Which channel or time point to read where there are several, from 0."""
     series: str | None = None
-    """Which DICOM series to read where a folder has several: its number or UID."""
+    """Which DICOM series to read where a folder has several: its number or UID.
+
+    For BIDS, the suffix of each channel, with commas between them.
+    """
     same_grid: bool = False
     """Labels of their scan's shape lie on its grid, whatever their header says."""
     structures: tuple[str, ...] = ()
     """The names or ids of the only structures to read. By default, all are."""
+    channels: tuple[str, ...] = ()
+    """Those that a library or a data set has: each one's name, which may be empty."""
 
 
 DEFAULTS = ReadOptions()
@@ -109,6 +117,13 @@ def open_volume(source: Source, options: ReadOptions = DEFAULTS) -> Stored:
     return open_itk_file(path)
 
 
+def count_channels(path: Path) -> int:
+    """From the header. A file that cannot be read has 0, and is refused when its turn comes."""
+    with suppress(Refusal):
+        return open_volume(path).channels
+    return 0
+
+
 def _is_hdf5(path: Path) -> bool:
     """MINC 2 is, and only ITK reads it. MINC 1 is not, and only nibabel reads it."""
     with reading(path, "a file"), path.open("rb") as file:
@@ -117,7 +132,10 @@ def _is_hdf5(path: Path) -> bool:
 
 def read_scan(source: Source, options: ReadOptions = DEFAULTS) -> LoadedScan:
     """Read intensities as float32, with NaN for what is not finite. The source is not changed."""
-    stored = open_volume(source, options)
+    return read_stored(open_volume(source, options), options)
+
+
+def read_stored(stored: Stored, options: ReadOptions) -> LoadedScan:
     name, shape = printable(stored.name), stored.grid.shape
     check_extent(name, stored.grid)
     if stored.is_colour:
@@ -176,14 +194,21 @@ def _lowest(slab: np.ndarray) -> float:
 def find_scans(
     paths: Iterable[str | os.PathLike], options: ReadOptions = DEFAULTS
 ) -> list[ScanSource]:
-    """The scans among files, DICOM series folders and folders of either, each named once."""
+    """The scans among files, DICOM series, folders of either and BIDS folders, each named once.
+
+    For a library of several `options.channels`, one file of each scan stands for it.
+    """
     found: dict[Path, ScanSource] = {}
     for path in map(located, paths):
         if not path.exists():
             raise Refusal(path, "no such file or folder", "Check the path")
-        if path.is_dir():
+        if path.is_dir() and is_bids(path):
+            files = scans_in(path, options.series, options.channels)
+            scans = [ScanSource(name_of(file), file) for file in files]
+        elif path.is_dir():
             report_other_images(path)
-            files = _one_channel(volume_files(path), options)
+            files = volume_files(path)
+            files = files if len(options.channels) > 1 else _one_channel(files, options)
             scans = [ScanSource(name_of(file), file) for file in files] + list(series_below(path))
         else:
             scans = [ScanSource(name_of(path), path)]
@@ -192,7 +217,24 @@ def find_scans(
             raise Refusal(path, problem, f"{_FORMATS}, or the folder that holds the scans")
         for scan in scans:
             found.setdefault(scan.path.absolute(), scan)
-    return named_apart(list(found.values()))
+    scans = list(found.values())
+    return named_apart(_joined_channels(scans, options) if len(options.channels) > 1 else scans)
+
+
+def _joined_channels(scans: list[ScanSource], options: ReadOptions) -> list[ScanSource]:
+    """One entry for all files of a scan. `x_0000` and `x_0001` are called `x`."""
+    kinds, joined = kinds_in(options.series) or options.channels, dict[Path, ScanSource]()
+    for scan in scans:
+        (name, number), path = split_channel(scan.name), scan.path.absolute()
+        if number is not None and count_channels(path) > 1:
+            name, number = scan.name, None
+        if number is None and (file := BidsFile.of(path)) and any(map(file.is_kind, kinds[1:])):
+            with suppress(Refusal):  # reported when that scan's turn comes
+                (path,) = channel_files(file, kinds[:1])
+                name = name_of(path)
+        key = path if number is None else path.with_name(f"{name}_")
+        joined.setdefault(key, ScanSource(name, path))
+    return list(joined.values())
 
 
 def series_below(top: Path) -> Iterator[ScanSource]:

@@ -91,7 +91,8 @@ def _scored(
     naming: Naming, options: ReadOptions, drawn: bool, pair: Pair
 ) -> tuple[ScanScores, tuple[str, ...], bytes]:
     """One pair's scores, notes and picture."""
-    image = None if pair.image is None else read_scan(pair.image, options)
+    shown = replace(options, channel=options.channel or 0)
+    image = None if pair.image is None else read_scan(pair.image, shown)
     first, second, notes = read_pair(pair, image, options, known := naming.known)
     predicted, truth = first.labels, second.labels
     structures = first.structures or naming.predicted, second.structures or known

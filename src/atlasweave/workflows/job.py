@@ -88,6 +88,8 @@ class Result:
     labels: Callable[[], LabelMap] = field(repr=False)
     probability: Callable[[int], np.ndarray] | None = field(repr=False)
     """By label id."""
+    picture: bytes | Path = field(default=b"", repr=False)
+    """A JPEG, or its file."""
 
 
 @dataclass(frozen=True)

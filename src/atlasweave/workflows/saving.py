@@ -26,7 +26,14 @@ from atlasweave.results.corrections import (
     with_resaved,
 )
 from atlasweave.results.origin import Origin, labels_fingerprint, location_of
-from atlasweave.results.records import RECORDS, ScanRecord, picked, read_record, write_record
+from atlasweave.results.records import (
+    RECORDS,
+    ScanRecord,
+    picked,
+    picture_name,
+    read_record,
+    write_record,
+)
 from atlasweave.results.scan_files import (
     MASKS,
     NIFTI,
@@ -219,7 +226,12 @@ class ScanOutput:
         probability = partial(_read_probability, self.folder, self.name)
         path = self.folder / record.labels_file
         result = Result(
-            record, status, path, labels, probability if self.job.probabilities else None
+            record,
+            status,
+            path,
+            labels,
+            probability if self.job.probabilities else None,
+            self.folder / picture_name(self.name),
         )
         return Outcome(self.name, result, "\n".join(errors))
 

@@ -4,21 +4,24 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
+from pathlib import Path
 
 import numpy as np
 
+from atlasweave.formats.bids.names import subject_and_session
+from atlasweave.formats.channels import read_channels
 from atlasweave.formats.datasets.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks
 from atlasweave.formats.overlaps import combinations_of
-from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, read_scan
+from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source
 from atlasweave.formats.structures import structures_having
 from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.library.atlas import to_indices
+from atlasweave.library.atlas import Atlas, to_indices
 from atlasweave.library.library import Library
 from atlasweave.methods.estimate import Estimate
 from atlasweave.methods.labelling import (
@@ -62,7 +65,8 @@ class Inputs:
     @property
     def fingerprint(self) -> str:
         """A name for the voxels and their geometry, whatever file they came from."""
-        return fingerprint(self.loaded.scan.voxels.T, self.loaded.scan.grid.affine)
+        scan = self.loaded.scan
+        return fingerprint(*(channel.T for channel in scan.channels), scan.grid.affine)
 
     @property
     def help_fingerprint(self) -> str:
@@ -89,9 +93,15 @@ class Labelled:
         return self.target.orientation.turn_back(voxels)
 
 
+def for_channels_of(atlases: Sequence[Atlas], options: ReadOptions) -> ReadOptions:
+    """The options for finding and reading scans that have the atlases' channels."""
+    names = next((atlas.channel_names for atlas in atlases if atlas.channel_names), ())
+    return replace(options, channels=names or ("",) * atlases[0].channel_count)
+
+
 def read_inputs(request: Request, library: Library, options: ReadOptions = DEFAULTS) -> Inputs:
     started = time.perf_counter()
-    loaded = read_scan(request.source, options)
+    loaded = read_channels(request.source, for_channels_of(library.atlases, options))
     target = Target.of(loaded.scan)
     if request.rough_labels is not None:
         rough = _rough_indices(request.rough_labels, loaded, target, library, options)
@@ -152,6 +162,8 @@ def _record(
     inputs: Inputs, method: Method, measurements: tuple[Measurement, ...], doubts: tuple[str, ...]
 ) -> ScanRecord:
     name, options = inputs.request.name, inputs.options
+    source = inputs.request.source
+    subject, session = subject_and_session(source.name if isinstance(source, Path) else name)
     return ScanRecord(
         name=name,
         labels_file=name + LABELS_ENDING,
@@ -163,6 +175,8 @@ def _record(
         structures=measurements,
         channel=options.channel,
         series=options.series,
+        subject=subject,
+        session=session,
     )
 
 

@@ -12,8 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.archives import located
+from atlasweave.formats.bids.cases import described_structures
+from atlasweave.formats.channels import read_channels
 from atlasweave.formats.choice import as_choice, require_chosen
-from atlasweave.formats.datasets.descriptions import stated_modality
+from atlasweave.formats.datasets.descriptions import modality_named, stated_channels
 from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.datasets.structure_lists import Declaration, declaration_in
 from atlasweave.formats.files import Refusal, ending_of
@@ -29,9 +31,8 @@ from atlasweave.formats.scans import (
     LoadedScan,
     ReadOptions,
     Source,
-    open_volume,
+    count_channels,
     read_geometry,
-    read_scan,
 )
 from atlasweave.formats.sparse import drawn_part
 from atlasweave.formats.stored import slabs_of
@@ -40,7 +41,7 @@ from atlasweave.formats.structures import (
     require_shared_structure,
     structures_having,
 )
-from atlasweave.image.volumes import LabelMap, Modality, Scan, Structure
+from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 
@@ -53,8 +54,8 @@ class Dataset:
     """Those that are named somewhere. The label maps may hold further ids, or lack some."""
     declared_ids: frozenset[int] = frozenset()
     """The ids that `dataset.json` or an ITK-SNAP file names."""
-    modality: Modality | None = None
-    """What `dataset.json` states for the channel that is read."""
+    channel_names: tuple[str, ...] = ()
+    """What `dataset.json` calls the channels that are read."""
     left_out: tuple[Structure, ...] = ()
     """Further named ones, which were not chosen."""
     is_chosen: bool = False
@@ -101,13 +102,13 @@ def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refu
     )
     if not (cases or refusals):
         raise Refusal(path, "holds no labelled scans", "Add scans and their label maps")
-    declaration, modality = Declaration(), None
+    declaration, names = Declaration(), tuple[str, ...]()
     try:
-        declaration = declaration_in(folder)
-        modality = stated_modality(folder, options.channel)
+        declaration = declaration_in(folder, described_structures(cases[0].labels) if cases else ())
+        names = stated_channels(folder, options.channel)
     except Refusal as refusal:
         refusals.append(refusal)
-    dataset = _with_structures(Dataset(path, tuple(cases), modality=modality), declaration)
+    dataset = _with_structures(Dataset(path, tuple(cases), channel_names=names), declaration)
     try:
         dataset = _with_choice(dataset, declaration, options.structures)
     except Refusal as refusal:
@@ -154,7 +155,7 @@ def _with_choice(dataset: Dataset, declaration: Declaration, choice: Sequence[st
 
 def _with_overlaps(dataset: Dataset, options: ReadOptions) -> Dataset:
     """Cases are read apart from each other, so all must know the value of each overlap first."""
-    if not (dataset.names_by_case or any(map(_has_channels, dataset.cases))):
+    if not (dataset.names_by_case or any(count_channels(c.labels) > 1 for c in dataset.cases)):
         return dataset
     counted = tracked_map("Finding overlaps", partial(_sizes, dataset, options), dataset.cases)
     sizes = sum(counted, Counter[Combination]())
@@ -166,12 +167,6 @@ def _with_overlaps(dataset: Dataset, options: ReadOptions) -> Dataset:
     plain = {s.id for s in known if not s.overlap_values and len(members[s.id]) == 1}
     structures = with_combinations(known, sizes, plain)
     return replace(dataset, structures=tuple(s for s in structures if s not in dataset.left_out))
-
-
-def _has_channels(case: Case) -> bool:
-    with suppress(Refusal):
-        return open_volume(case.labels).channels > 1
-    return False
 
 
 def _sizes(dataset: Dataset, options: ReadOptions, case: Case) -> Counter[Combination]:
@@ -199,9 +194,11 @@ def read_case_labels(
 
 def read_case_scan(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedScan:
     """A case's scan, with the modality that its file states, or else its data set."""
-    loaded = read_scan(case.image, _for_case(options, case))
-    modality = loaded.scan.modality or dataset.modality
-    return replace(loaded, scan=replace(loaded.scan, modality=modality))
+    loaded = read_channels(case.image, _for_case(options, case))
+    scan, names = loaded.scan, loaded.scan.channel_names or dataset.channel_names
+    modality = scan.modality or (modality_named(names[0]) if names else None)
+    names = names if len(names) == len(scan.channels) else ()
+    return replace(loaded, scan=replace(scan, modality=modality, channel_names=names))
 
 
 def load_case(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedCase:
@@ -217,7 +214,7 @@ def load_pair(
     known: tuple[Structure, ...] = (),
 ) -> LoadedCase:
     """Read an atlas. Structures that its label file names get the ids of `known` namesakes."""
-    scan = read_scan(image, options)
+    scan = read_channels(image, options)
     return paired(scan, read_labels(labels, options, on=scan, known=known), known)
 
 
@@ -241,7 +238,7 @@ def paired(scan: LoadedScan, loaded: LoadedLabels, known: tuple[Structure, ...])
 
 
 def _for_case(options: ReadOptions, case: Case) -> ReadOptions:
-    return replace(options, series=case.series or options.series)
+    return replace(options, series=case.series or options.series, channels=case.channels)
 
 
 def _changes(voxels: np.ndarray) -> int:

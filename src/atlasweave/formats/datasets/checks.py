@@ -48,6 +48,7 @@ class Findings:
     fingerprint: str = ""
     ids: frozenset[int] = frozenset()
     by_name: bool = False
+    channels: int = 0
 
 
 def fingerprint(scan: Scan) -> str:
@@ -85,7 +86,13 @@ def check_dataset(
 def problems_in(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     """Those of each case and those between cases, errors first."""
     problems = [problem for found in findings for problem in found.problems]
-    for check in (_duplicates, _missing_structures, _doubtful_names, _unjoined_names):
+    for check in (
+        _duplicates,
+        _odd_channels,
+        _missing_structures,
+        _doubtful_names,
+        _unjoined_names,
+    ):
         problems += check(dataset, findings)
     return sorted(problems, key=lambda problem: problem.severity)
 
@@ -102,7 +109,7 @@ def examine(
     accept = "Check that this is as you meant it"
     try:
         scan = read_case_scan(dataset, case, options)
-        found.fingerprint = fingerprint(scan.scan)
+        found.fingerprint, found.channels = fingerprint(scan.scan), len(scan.scan.channels)
         found.problems += [Problem("warning", scan.name, note, accept) for note in scan.notes]
     except Refusal as refusal:
         found.problems.append(_error(refusal))
@@ -130,6 +137,16 @@ def _duplicates(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
             problem = f"is the same scan as {twin.image}"
             problems.append(Problem("warning", str(case.image), problem, fix))
     return problems
+
+
+def _odd_channels(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
+    most = max((found.channels for found in findings), default=0)
+    fix = "Add those that it lacks, or pick one for all cases with --channel"
+    return [
+        Problem("error", str(case.image), f"has {found.channels} of the {most} channels", fix)
+        for case, found in zip(dataset.cases, findings, strict=True)
+        if 0 < found.channels < most
+    ]
 
 
 def _missing_structures(dataset: Dataset, findings: list[Findings]) -> list[Problem]:

@@ -10,7 +10,7 @@ from atlasweave.image.volumes import Modality
 
 _MODALITY_WORDS: dict[Modality, str] = {
     "CT": r"(ce|nc|cb|ld)?ct|c?cta|tomography",
-    "MR": r"mr[ia]?|resonance|(t1|t2|pd)(w|c|n|f|ce|gd|star)?|flair|adc|dwi|swi|mp2?rage|lge",
+    "MR": r"mr[ia]?|resonance|(t1|t2|pd)(w|c|n|f|ce|gd|starw?)?|flair|adc|dwi|swi|mp2?rage|lge",
 }
 
 
@@ -21,22 +21,22 @@ def description_in(folder: Path) -> Path | None:
     return next((path for path in paths if path.name.lower() == "dataset.json"), None)
 
 
-def stated_modality(folder: Path, channel: int | None) -> Modality | None:
-    """What a folder's `dataset.json` says of the channel that is read, if anything."""
+def stated_channels(folder: Path, channel: int | None) -> tuple[str, ...]:
+    """What a folder's `dataset.json` calls the channels that are read, if anything."""
     if (path := description_in(folder)) is None:
-        return None
+        return ()
     with reading(path, "a dataset.json", 'Write "channel_names" as {"0": "CT"}'):
         description = read_json(path)
         names = description.get("channel_names") or description.get("modality") or {}
         if not isinstance(names, dict):
             names = dict(enumerate([names] if isinstance(names, str) else names))
     by_channel = {int(key): str(name) for key, name in names.items() if str(key).isdecimal()}
-    chosen = [by_channel[channel]] if channel in by_channel else by_channel.values()
-    modalities = set(map(_modality_named, chosen))
-    return modalities.pop() if len(modalities) == 1 else None
+    if channel in by_channel:
+        return (by_channel[channel],)
+    return tuple(by_channel[number] for number in sorted(by_channel))
 
 
-def _modality_named(name: str) -> Modality | None:
+def modality_named(name: str) -> Modality | None:
     """nnU-Net's names also choose a normalisation, and then say nothing: `zscore`, `non-CT`."""
     words = re.findall(r"[a-z\d]+", name.lower())
     found = [

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from atlasweave.formats.archives import is_zipped, located
+from atlasweave.formats.bids.images import is_bids
 from atlasweave.formats.files import (
     Refusal,
     ending_of,
@@ -28,6 +29,7 @@ from atlasweave.formats.scans import (
 )
 from atlasweave.formats.structures import read_json
 from atlasweave.formats.tables import read_csv
+lazy from atlasweave.formats.bids.cases import cases_in_bids
 lazy from atlasweave.formats.datasets.exports import cases_in_export
 
 _LAYOUTS = (("imagestr", "labelstr"), ("images", "labels"), ("images", "masks"))
@@ -49,6 +51,8 @@ class Case:
     subject: str | None = None
     series: str | None = None
     """What to read of `image`, where the layout says."""
+    channels: tuple[str, ...] = ()
+    """Each one's BIDS suffix or an empty name, where `image` has others beside it."""
 
 
 def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal]) -> list[Case]:
@@ -56,11 +60,13 @@ def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal])
     inside = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
     layout = next((names for names in _LAYOUTS if all(name in inside for name in names)), None)
     if layout is None:
+        if is_bids(folder):
+            return cases_in_bids(folder, options, refusals)
         if (cases := cases_in_export(folder, refusals)) or refusals:
             return cases
         fix = (
             "Give a folder with images/ and labels/ (or imagesTr/ and labelsTr/), "
-            "DICOM series with their RTSTRUCTs, or a CSV of pairs"
+            "a BIDS root, DICOM series with their RTSTRUCTs, or a CSV of pairs"
         )
         raise Refusal(
             folder, "is not a data set", fix + "; unzip anything else" * is_zipped(folder)
@@ -97,8 +103,10 @@ def cases_in_folders(
     for key, group in groups.items():
         try:
             if key in labels:
-                image = _only_image(group, options)
-                cases.append(Case(image.name, image.path, _only(labels[key], "label maps")))
+                image, *further = _channels(group, options)
+                channels = ("",) * (len(further) + 1) * bool(further)
+                label_map = _only(labels[key], "label maps")
+                cases.append(Case(image.name, image.path, label_map, channels=channels))
             else:
                 fix = f"Add one of the same name to {label_folder}, or remove the scan"
                 refusals += [Refusal(image.path, "has no label map", fix) for _, image in group]
@@ -135,15 +143,20 @@ def _listed_pairs(folder: Path) -> dict[str, str]:
     return listed
 
 
-def _only_image(group: list[tuple[int | None, ScanSource]], options: ReadOptions) -> ScanSource:
-    channels = sorted({channel for channel, _ in group if channel is not None})
-    if len(channels) > 1:
-        if options.channel not in channels:
-            fix = f"Pick one with --channel {channels[0]} to {channels[-1]}"
-            raise Refusal(group[0][1].path, f"is one of {len(channels)} channels", fix)
-        group = [entry for entry in group if entry[0] == options.channel]
-    _only([image.path for _, image in group], "scans")
-    return group[0][1]
+def _channels(group: list[tuple[int | None, ScanSource]], options: ReadOptions) -> list[ScanSource]:
+    """A case's one scan, or its channels in order."""
+    numbers = sorted({number for number, _ in group if number is not None})
+    if len(numbers) < 2:
+        _only([image.path for _, image in group], "scans")
+        return [group[0][1]]
+    if options.channel is None and numbers != list(range(len(numbers))):
+        problem = f"its case has the channels {numbers}, and so lacks some"
+        raise Refusal(group[0][1].path, problem, "Add them, or pick one with --channel")
+    if options.channel not in (None, *numbers):
+        fix = f"Pick one with --channel {numbers[0]} to {numbers[-1]}"
+        raise Refusal(group[0][1].path, f"is one of {len(numbers)} channels", fix)
+    picks = numbers if options.channel is None else [options.channel]
+    return [_channels([entry for entry in group if entry[0] == n], options)[0] for n in picks]
 
 
 def _only(paths: list[Path], kind: str) -> Path:

@@ -5,7 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -56,12 +56,12 @@ class Declaration:
         )
 
 
-def declaration_in(folder: Path) -> Declaration:
-    """A folder's `dataset.json`, with colours and further names from an ITK-SNAP file."""
+def declaration_in(folder: Path, tabled: Iterable[Structure] = ()) -> Declaration:
+    """A folder's `dataset.json`, with colours and further names from a label table."""
     files = [path for path in entries(folder) if path.is_file()]
     texts = [p for p in files if p.suffix.lower() in (".txt", ".label") and not is_zipped(p)]
     texts = [path for path in texts if path.stat().st_size < 1e7]
-    described = {s.id: s for path in texts for s in read_itksnap_labels(path)}
+    described = {s.id: s for s in chain(*map(read_itksnap_labels, texts), tabled)}
     if path := description_in(folder):
         return read_declaration(path, described.values())
     return Declaration(tuple(described[label] for label in sorted(described)))

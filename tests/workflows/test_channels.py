@@ -1,0 +1,255 @@
+"""Several channels, as numbered files, 4D images and BIDS suffixes."""
+
+import csv
+import json
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from formats.samples import AFFINE, anatomy, save
+from scipy.ndimage import affine_transform
+
+import atlasweave
+from atlasweave import InputError, SomeScansFailed, cli
+from atlasweave.alignment.affine import rotation_about
+from atlasweave.evaluation.phantom import phantom_cohort
+from atlasweave.formats.channels import read_channels
+from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.scans import ReadOptions, find_scans
+from atlasweave.image.grid import affine_of
+from atlasweave.library.store import open_library
+from atlasweave.methods import auto
+from atlasweave.results.records import Measurement, ScanRecord
+from atlasweave.results.tables import wide_table
+
+LABELS = anatomy()[1]
+TWO = ReadOptions(channels=("", ""))
+
+
+def images(seed):
+    first = anatomy(seed)[0]
+    return first, 2000 - first
+
+
+def save_session(root, name, seed, suffixes=("T1w", "T2w"), labels="dseg"):
+    folder = Path(*name.split("_"), "anat")
+    for suffix, voxels in zip(suffixes, images(seed) * 2, strict=False):
+        save(root / folder / f"{name}_{suffix}.nii.gz", voxels)
+    if labels:
+        save(root / "derivatives/manual" / folder / f"{name}_{labels}.nii.gz", LABELS)
+
+
+@pytest.fixture
+def study(tmp_path):
+    root = tmp_path / "study"
+    for seed, name in enumerate(("sub-01_ses-1", "sub-01_ses-2", "sub-02_ses-1")):
+        save_session(root, name, seed)
+    save_session(root, "sub-04_ses-1", 4, ("T1w", "T2w", "FLAIR", "defacemask"), None)
+    save(root / "sub-04/ses-1/func/sub-04_ses-1_task-rest_bold.nii.gz", np.stack(images(5), -1))
+    table = "index\tname\tcolor\n0\tbackground\tn/a\n1\tLeft <b>\t#ff0080\n2\t3rd\tn/a\n"
+    (root / "derivatives/manual/dseg.tsv").write_text(table)
+    return root
+
+
+@pytest.fixture
+def seen(quick, monkeypatch):
+    """The channels of each scan that reaches the method, in the file's axis order."""
+    scans, label = [], auto.METHODS["auto"]
+
+    def logged(library, target, options):
+        scans.append([target.orientation.turn_back(each) for each in target.scan.channels])
+        return label(library, target, options)
+
+    monkeypatch.setitem(auto.METHODS, "auto", logged)
+    return scans
+
+
+def test_the_bids_recipe(study, seen, monkeypatch):
+    monkeypatch.chdir(study.parent)
+    page = (Path(__file__).parents[2] / "docs/channels.md").read_text(encoding="utf-8")
+    blocks = dict(re.findall(r"^```(\w*)\n(.*?)^```", page, re.MULTILINE | re.DOTALL))
+    assert all(Path(line).exists() for line in blocks[""].splitlines())
+    for line in blocks["sh"].splitlines():
+        assert cli.run([*shlex.split(line)[1:], "--threads", "1"]) == 0, line
+    names = {}
+    exec(blocks["python"], names)
+    np.testing.assert_array_equal(seen, [images(seed) for seed in (0, 1, 2, 4)])
+    library = open_library(Path("library"))
+    assert [atlas.subject for atlas in library.atlases] == ["sub-01", "sub-01", "sub-02"]
+    assert (library.atlases[0].modality, library.structures[0].colour) == ("MR", (255, 0, 128))
+    with Path("results/volumes-wide.csv").open(encoding="utf-8") as file:
+        *_, last = rows = list(csv.DictReader(file))
+    assert (last["scan"], last["subject"], last["session"]) == (
+        "sub-04_ses-1_T1w",
+        "sub-04",
+        "ses-1",
+    )
+    volume_ml = (LABELS == 2).sum() * abs(np.linalg.det(AFFINE)) / 1000
+    assert float(last["label_3rd_volume_ml"]) == pytest.approx(volume_ml, rel=1e-4)
+    assert [row["Left_b_volume_ml"] for row in names["rows"]] == [
+        float(row["Left_b_volume_ml"]) for row in rows
+    ]
+    for shown in names["results"], names["results"][0]:
+        assert "Left &lt;b&gt;" in shown._repr_html_()
+    assert "base64,/9j/" in names["results"][0]._repr_html_()
+    save_session(study, "sub-04_ses-1", 4)
+    scores = atlasweave.evaluate("results", "study", images="study")
+    assert [scan.name for scan in scores.scans] == ["sub-04_ses-1_T1w"] and scores.mean_dice == 1
+
+
+def test_only_the_librarys_kind_is_labelled(study, seen, tmp_path, caplog):
+    library = atlasweave.build(study, tmp_path / "library", series="T2w")
+    save_session(study, "sub-05", 5, ["T1w"], None)
+    results = atlasweave.segment(library, study, threads=1)
+    assert len(results) == 4 and all(result.name.endswith("_T2w") for result in results)
+    np.testing.assert_array_equal(seen[-1], images(4)[1:])
+    assert "skipped sub-05" in caplog.text
+    assert "base64,/9j/" in results[0]._repr_html_()
+    (other,) = atlasweave.segment(library, study / "sub-05/anat")
+    assert "the library's atlases are T2w" in other.record.notes[0]
+
+
+def test_a_session_that_lacks_a_channel_fails_alone(study, quick, tmp_path):
+    library = atlasweave.build(study, tmp_path / "library")
+    save_session(study, "sub-05", 5, ["T1w"], None)
+    save_session(study, "sub-06", 6, ["T2w"], None)
+    with pytest.raises(SomeScansFailed, match=r"(?s)no T2w image.*no T1w image") as failure:
+        atlasweave.segment(library, study)
+    assert len(failure.value.results) == 4
+    (one,) = atlasweave.segment(library, sorted(study.glob("sub-02/*/anat/*"), reverse=True))
+    assert one.name == "sub-02_ses-1_T1w"
+
+
+def test_a_library_from_elsewhere_needs_names_or_a_choice(study, quick, tmp_path):
+    save(tmp_path / "set/images/a.nii", images(9)[0])
+    save(tmp_path / "set/labels/a.nii", LABELS)
+    library = atlasweave.build(tmp_path / "set", tmp_path / "unnamed")
+    with pytest.raises(InputError, match=r"has FLAIR, T1w, T2w images.*--series"):
+        atlasweave.segment(library, study)
+    assert len(atlasweave.segment(library, study, series="FLAIR")) == 1
+    (tmp_path / "set/dataset.json").write_text(json.dumps({"channel_names": {"0": "T2"}}))
+    library = atlasweave.build(tmp_path / "set", tmp_path / "named")
+    assert atlasweave.segment(library, study / "sub-02")[0].name == "sub-02_ses-1_T2w"
+
+
+def test_labels_choose_their_image_and_run(tmp_path):
+    suffixes = "run-1_T1w", "run-1_T2w", "run-2_T1w", "run-2_T2w"
+    save_session(tmp_path, "sub-01", 0, suffixes, "run-2_T2w_seg-manual")
+    save_session(tmp_path, "sub-01", 0, (), "space-MNI152_dseg")
+    save_session(tmp_path, "sub-02", 1, ("T1w", "acq-tse_T2w", "FLAIR"), "T2w_seg-manual")
+    cases = open_dataset(tmp_path).cases
+    assert [case.name for case in cases] == ["sub-01_run-2_T2w", "sub-02_acq-tse_T2w"]
+    assert {case.channels for case in cases} == {("T2w", "T1w")}
+    shutil.copytree(tmp_path / "derivatives/manual", tmp_path / "derivatives/other")
+    with pytest.raises(InputError, match="labels in several folders"):
+        open_dataset(tmp_path)
+    assert len(open_dataset(tmp_path / "derivatives/other", ReadOptions(channel=1)).cases) == 2
+
+
+def test_runs_that_labels_do_not_tell_apart_are_refused(study):
+    save_session(study, "sub-03", 3, ("run-1_T1w", "run-1_T2w", "run-2_T1w", "run-2_T2w"))
+    (problem,) = atlasweave.check(study)
+    assert "may go with sub-03_run-1_T1w.nii.gz or sub-03_run-2_T1w.nii.gz" in problem.problem
+
+
+def test_bids_masks_are_named_by_their_label_entity(tmp_path):
+    for name in "sub-01", "sub-02":
+        save_session(tmp_path, name, int(name[-1]), ["T1w"], None)
+        for label, mask in ("brain", LABELS > 0), ("GM", LABELS == 2):
+            path = f"derivatives/manual/{name}/anat/{name}_label-{label}_mask.nii.gz"
+            save(tmp_path / path, mask.astype(np.uint8))
+    dataset = open_dataset(tmp_path)
+    labels = load_case(dataset, dataset.cases[1]).labels.voxels
+    sizes = {s.name: s.mask_in(labels).sum() for s in dataset.structures}
+    assert sizes == {"brain": (LABELS > 0).sum(), "GM": (LABELS == 2).sum()}
+
+
+@pytest.fixture
+def library(quick, tmp_path):
+    save(tmp_path / "set/images/a.nii.gz", np.stack(images(0), -1))
+    for number, (voxels, ending) in enumerate(zip(images(1), (".nii.gz", ".mha"), strict=True)):
+        save(tmp_path / f"set/images/b_000{number}{ending}", voxels)
+    for name in "ab":
+        save(tmp_path / f"set/labels/{name}.nii.gz", LABELS)
+    return atlasweave.build(tmp_path / "set", tmp_path / "library")
+
+
+def test_numbered_files_and_4d_images_are_the_same(library, seen, tmp_path):
+    scans, out = tmp_path / "scans", tmp_path / "out"
+    for number, voxels in enumerate(images(2)):
+        save(scans / f"c_000{number}.nii.gz", voxels)
+        save(scans / f"d_000{number}.nii.gz", np.stack(images(2), -1))
+    results = atlasweave.segment(library, scans, out)
+    assert [result.name for result in results] == ["c", "d_0000", "d_0001"]
+    np.testing.assert_array_equal(seen, [images(2)] * 3)
+    save(scans / "c_0001.nii.gz", images(3)[1])
+    assert atlasweave.segment(library, scans / "c_0000.nii.gz", out)[0].status == "labelled"
+    atlasweave.add(library, scans / "c_0000.nii.gz", (LABELS, AFFINE))
+    for atlas, seeds in zip(
+        open_library(library.path).atlases, ((0, 0), (1, 1), (2, 3)), strict=True
+    ):
+        stored = list(map(atlas.orientation.turn_back, atlas.scan().channels))
+        np.testing.assert_array_equal(stored, [images(seed)[n] for n, seed in enumerate(seeds)])
+
+
+def test_other_numbers_of_channels_are_refused(library, tmp_path):
+    lone = save(tmp_path / "scans/c_0000.nii", images(2)[0])
+    three = np.stack([*images(2), images(3)[0]], -1), AFFINE
+    for scan, options, message in (
+        (lone, {}, "has 1 channel, but the library 2"),
+        (three, {}, "has 3 channels, but the library 2"),
+        (three, {"channel": 0}, "--channel picks one channel"),
+    ):
+        with pytest.raises(InputError, match=message):
+            atlasweave.segment(library, scan, **options)
+    with pytest.raises(InputError, match="has 1 channel"):
+        atlasweave.add(library, lone, (LABELS, AFFINE))
+    (tmp_path / "set/images/b_0001.mha").unlink()
+    assert "has 1 of the 2 channels" in atlasweave.check(tmp_path / "set")[0].problem
+    assert [scan.name for scan in find_scans([lone], TWO)] == ["c"]
+
+
+def test_a_channel_is_placed_by_its_header(tmp_path):
+    first, second = images(0)
+    flipped = AFFINE @ affine_of(np.diag([1, -1, 1]), [2, second.shape[1] - 1, 0])
+    save(tmp_path / "a_0000.nii", first)
+    save(tmp_path / "a_0001.nii", second[2:, ::-1], flipped)
+    loaded = read_channels(tmp_path / "a_0000.nii", TWO)
+    (channel,) = loaded.scan.further_channels
+    np.testing.assert_allclose(channel[2:], second[2:], atol=0.5)
+    assert np.isnan(channel[:2]).all() and not loaded.notes
+    save(tmp_path / "a_0001.nii", second, affine_of(np.eye(3), [900, 0, 0]) @ AFFINE)
+    with pytest.raises(InputError, match="lies outside its first channel"):
+        read_channels(tmp_path / "a_0000.nii", TWO)
+    loaded = read_channels(tmp_path / "a_0000.nii", ReadOptions(same_grid=True, channels=("", "")))
+    np.testing.assert_array_equal(loaded.scan.further_channels[0], second)
+
+
+def test_a_channel_that_moved_is_aligned(tmp_path):
+    (ct, _), (mr, _) = (phantom_cohort(1, size=40, modality=kind)[0] for kind in ("ct", "mr"))
+    save(tmp_path / "a_0000.nii", ct.voxels, ct.grid.affine)
+    turn, middle = rotation_about(2, 6), np.array(mr.grid.shape) / 2
+    moved = affine_transform(mr.voxels, turn, middle - turn @ middle + [2, -1, 0], order=1)
+    for voxels, note_count in (mr.voxels, 0), (moved, 1):
+        save(tmp_path / "a_0001.nii", voxels, mr.grid.affine)
+        loaded = read_channels(tmp_path / "a_0000.nii", TWO)
+        (channel,) = loaded.scan.further_channels
+        known = np.isfinite(channel)
+        assert np.corrcoef(channel[known], mr.voxels[known])[0, 1] > 0.96
+        assert len(loaded.notes) == note_count
+    assert np.corrcoef(moved.ravel(), mr.voxels.ravel())[0, 1] < 0.8
+
+
+def test_the_wide_table_keeps_structures_apart():
+    def record(*names):
+        structures = tuple(Measurement(n, name, n, None, None) for n, name in enumerate(names, 1))
+        return ScanRecord("a", "a.nii.gz", "auto", (), (), (), 0, structures)
+
+    first, second = wide_table([record("a b", "A-B", "=1", "%"), record("a_b")])
+    volumes = {key: value for key, value in first.items() if key.endswith("_ml")}
+    stems = "a_b_1", "a_b_1_1", "A_B_2", "label_1", "label_4"
+    assert volumes == dict(zip([f"{s}_volume_ml" for s in stems], (1, None, 2, 3, 4), strict=True))
+    assert list(first) == list(second) and second["a_b_1_1_volume_ml"] == 1
