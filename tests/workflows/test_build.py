@@ -69,7 +69,8 @@ def test_a_case_that_cannot_be_read_leaves_nothing_behind(quick_library, phantom
 
 def test_build_reads_each_file_once(quick, phantom_dataset, tmp_path, opened):
     atlasweave.build(phantom_dataset, tmp_path / "library")
-    assert sorted(opened) == sorted(phantom_dataset.glob("*Tr/*"))
+    headers = phantom_dataset.glob("labelsTr/*")  # which say whether masks may overlap
+    assert sorted(opened) == sorted([*phantom_dataset.glob("*Tr/*"), *headers])
 
 
 def test_atlases_keep_the_modality_that_the_data_set_states(
