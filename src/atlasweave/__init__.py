@@ -11,11 +11,13 @@ lazy from atlasweave.api.refining import refine
 lazy from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
 lazy from atlasweave.api.segmenting import segment
 lazy from atlasweave.api.studies import crossval, demo, evaluate
+lazy from atlasweave.reviewing.server import ReviewServer, review
 lazy from atlasweave.runtime.errors import InputError
 
 __version__ = "0.3.0"
 __all__ = [
     "InputError",
+    "ReviewServer",
     "Segmentation",
     "Segmentations",
     "SomeScansFailed",
@@ -30,5 +32,6 @@ __all__ = [
     "refine",
     "remove",
     "rename",
+    "review",
     "segment",
 ]

@@ -9,6 +9,7 @@ from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.report.overlay import draw_overlay, overlay_jpeg
+from atlasweave.report.window import display_window
 
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 
@@ -64,4 +65,25 @@ def test_blank_scans_and_empty_or_unnamed_labels_still_give_a_picture(value, lab
     grid = Grid.regular((4, 5, 1), 1)
     scan = Scan(np.full(grid.shape, value, np.float32), grid)
     labels = LabelMap(np.full(grid.shape, label, np.uint8), grid)
-    assert Image.open(BytesIO(overlay_jpeg(scan, labels, (), truth=labels))).size == (672, 224)
+    assert Image.open(BytesIO(overlay_jpeg(scan, labels, (), truth=labels))).size[1] == 360
+
+
+def test_the_report_steps_through_the_scans_own_slices():
+    voxels = np.zeros((6, 40, 40), np.uint8)  # sagittal slices, each with a label of its own
+    voxels[:, 5:35, 5:35] = np.arange(1, 7)[:, None, None]
+    labels = LabelMap(voxels, Grid.regular(voxels.shape, (5, 1, 1)))
+    structures = [Structure(n, "", (40 * n,) * 3) for n in range(1, 7)]
+    picture = np.array(Image.open(BytesIO(overlay_jpeg(None, labels, structures))))
+    greys = picture[90::180, 90:540:180, 0].ravel().astype(int)
+    assert len(greys) == 6 and (np.diff(greys) < -5).all()
+
+
+def test_the_window_saturates_neither_labels_nor_the_bright_tissue_beside_them():
+    muscle, fat = np.random.default_rng(0).normal([[100], [900]], 10, (2, 1000))
+    is_muscle = np.arange(2000) < 1000
+    low, high = display_window(np.append(muscle, fat), is_muscle, is_ct=False)
+    assert low < 85 and high > fat.max()
+    lung, bone = muscle - 900, fat + 300
+    assert display_window(np.append(lung, bone), is_muscle, is_ct=True)[0] < -815
+    low, high = display_window(np.append(muscle, bone), is_muscle, is_ct=True)
+    assert high - low < 400

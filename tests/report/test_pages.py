@@ -1,11 +1,8 @@
-import json
-import os
 import re
-import subprocess
 from dataclasses import replace
 from html import unescape
 
-from programs import program
+from chromium import chromium
 
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
 from atlasweave.image.volumes import Structure
@@ -37,7 +34,7 @@ def test_flagged_scans_come_first_and_corrected_ones_last(tmp_path):
     ]
     write_segment_report(tmp_path / "report.html", records, {"sure": tmp_path / "gone.jpg"}, ())
     assert headings(tmp_path / "report.html") == ["flagged", "unsure", "sure", "corrected"]
-    suggested = re.findall(r'<a href="#scan\d+">(\w+)', (tmp_path / "report.html").read_text())
+    suggested = re.findall(r'<li><a href="#scan\d+">(\w+)', (tmp_path / "report.html").read_text())
     assert suggested == ["flagged", "unsure"]
 
 
@@ -60,7 +57,7 @@ def test_only_the_500_most_doubtful_scans_have_pictures(tmp_path):
     pictures = {scan.name: tmp_path / "scan.jpg" for scan in records}
     write_segment_report(tmp_path / "report.html", records, pictures, ())
     page = (tmp_path / "report.html").read_text()
-    assert re.findall(r"planes of scan(\d+)", page) == [str(n) for n in range(501, 1, -1)]
+    assert re.findall(r"Slices of scan(\d+)", page) == [str(n) for n in range(501, 1, -1)]
     assert "Only the 500 most doubtful" in page and page.count("<article") == 502
 
 
@@ -74,47 +71,22 @@ def test_an_evaluation_shows_the_worst_scan_first(tmp_path):
     assert "lowest for thin vessel (0.000)" in (tmp_path / "scores.html").read_text()
 
 
-# The report allows no scripts, so a page around it takes the measurements.
-PROBE = """
-<iframe src="report.html" width="1200" height="800" onload="probe(contentDocument)"></iframe>
-<script>
-async function probe(page) {
-  const count = selector => page.querySelectorAll(selector).length;
-  const picture = page.images[page.images.length - 1];
-  picture.loading = "eager";
-  await new Promise(loaded => picture.complete ? loaded() : picture.onload = loaded);
-  document.title = JSON.stringify({
-    title: page.title, cards: count("article"), plots: count("svg"), scripts: count("script"),
-    external: count('[src]:not([src^="data:"]), [href]:not([href^="#"])'),
-    first: page.querySelector("h3").textContent, pictureWidth: picture.naturalWidth,
-    overflows: page.documentElement.scrollWidth > page.documentElement.clientWidth,
-  });
-}
-</script>"""
-
-
-def test_500_scans_with_markup_in_their_names_open_in_a_browser(tmp_path):
-    browser = program("chromium", "chromium-browser")
+def test_500_scans_with_markup_in_their_names_open_and_sort_in_a_browser(tmp_path):
     (tmp_path / "scan.jpg").write_bytes(overlay_jpeg(*phantom_cohort(1, size=24)[0], STRUCTURES))
-    records = [record(f"scan{n}", 0.9, 10 + n / 100, MARKUP) for n in range(499)]
+    records = [record(f"scan{n}", 0.9 - n % 7 / 100, 10 + n / 100, MARKUP) for n in range(499)]
     records.append(record(MARKUP, 0.2, 900, MARKUP, doubts=(MARKUP,), notes=(MARKUP,)))
     pictures = {scan.name: tmp_path / "scan.jpg" for scan in records}
     write_segment_report(tmp_path / "report.html", records, pictures, [Structure(1, MARKUP)])
-    (tmp_path / "probe.html").write_text(PROBE)
-    flags = """--headless --disable-gpu --disable-quic --no-first-run --disable-sync
-        --disable-background-networking --disable-component-update
-        --allow-file-access-from-files --virtual-time-budget=20000 --dump-dom"""
-    as_root = ["--no-sandbox"] if hasattr(os, "geteuid") and os.geteuid() == 0 else []
-    command = [browser, *flags.split(), *as_root, f"--user-data-dir={tmp_path / 'profile'}"]
-    command.append((tmp_path / "probe.html").as_uri())
-    shown = subprocess.run(command, capture_output=True, text=True, timeout=300, check=True).stdout
-    assert json.loads(unescape(re.search("<title>(.*)</title>", shown)[1])) == {
-        "title": "Segmentation report",
-        "cards": 500,
-        "plots": 2,
-        "scripts": 0,
-        "external": 0,
-        "first": MARKUP,
-        "pictureWidth": 672,
-        "overflows": False,
-    }
+    with chromium() as browser:
+        page = browser.new_page()
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.title() == "Segmentation report"
+        assert [page.locator(tag).count() for tag in ("article", "svg", "script")] == [500, 2, 1]
+        assert not page.locator('[src]:not([src^="data:"]), [href]:not([href^="#"])').count()
+        assert page.locator("h3").first.text_content() == MARKUP
+        assert page.evaluate("document.documentElement.scrollWidth <= innerWidth")
+        page.locator("img").last.scroll_into_view_if_needed()
+        assert page.locator("img").last.evaluate("i => i.decode().then(() => i.width)") == 720
+        for column, highest in (0, "scan498"), (1, "0.90"):
+            page.locator("#overview th").nth(column).dblclick()
+            assert page.locator("#overview td").nth(column).text_content() == highest

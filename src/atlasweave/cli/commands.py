@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from atlasweave import __version__
-from atlasweave.cli import libraries, refining, segmenting, studies
+from atlasweave.cli import libraries, refining, reviewing, segmenting, studies
 from atlasweave.cli.printing import say
 
 app = Typer(
@@ -42,6 +42,7 @@ for _command in (
     libraries.info,
     segmenting.segment,
     refining.refine,
+    reviewing.review,
     segmenting.match,
     studies.evaluate,
     studies.crossval,

@@ -1,5 +1,8 @@
 """The commands that score results."""
 
+import os
+import shlex
+import subprocess
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +25,7 @@ def demo(
     """Build, segment and score a generated phantom cohort."""
     scores = atlasweave.demo(output, overwrite=overwrite, **shared)
     _show(scores, output, "overlay.png")
+    say(f"Review the results with: {_review_command(output)}")
 
 
 @o.with_shared_options(ignoring=("seed", "scheduler"))
@@ -96,6 +100,12 @@ def crossval(
         **shared,
     )
     _show(comparison, output, "crossval.html")
+
+
+def _review_command(demo: Path) -> str:
+    places = demo / "library", demo / "dataset/imagesTs", "-o", demo / "labels"
+    quoted = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return quoted(["atlasweave", "review", *map(str, places)])
 
 
 def _show(scores: Evaluation | Comparison, output: Path | None, main_file: str) -> None:

@@ -1,4 +1,4 @@
-"""Three planes through a scan, with its labels on top. Quick enough to draw for every scan."""
+"""Planes through a scan, with its labels on top. Quick enough to draw for every scan."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -7,13 +7,20 @@ from io import BytesIO
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from atlasweave.formats.oriented import side_letters
 from atlasweave.formats.structures import colour_of
 from atlasweave.image.grid import Box, Grid, bounding_box
+from atlasweave.image.intensity import Window
+from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.report.window import display_window
 
-# By the canonical axis that a plane cuts: its left, right, top and bottom. Radiological convention.
-_MARKS = "RLAP", "RLSI", "APSI"
+type Cut = tuple[int, int]
+"""A canonical axis, and a slice along it."""
+
+_OWN_SLICES = 6
+_REPORT_SIDE = 180
 _SURVEY_VOXELS = 64
 _MARGIN = 0.2
 _FILL = 0.22
@@ -26,12 +33,20 @@ def overlay_jpeg(
     structures: Sequence[Structure],
     *,
     truth: LabelMap | None = None,
+    oriented: bool = False,
 ) -> bytes:
-    """`draw_overlay` at the report's size."""
+    """The report's picture: six of the scan's own slices, and a plane across them each way.
+
+    Sides get letters only if the scan's file says how it is `oriented`.
+    """
+    scene = _Scene(scan, labels, structures, truth)
+    own = slice_axis(labels.grid)
+    first, second = ((axis, scene.richest[axis]) for axis in range(3) if axis != own)
+    slices = [(own, index) for index in scene.spread_along(own, _OWN_SLICES)]
+    half = _OWN_SLICES // 2
+    rows = [*slices[:half], first], [*slices[half:], second]
     stream = BytesIO()
-    draw_overlay(scan, labels, structures, truth=truth).save(
-        stream, "JPEG", quality=75, subsampling=0
-    )
+    scene.draw(rows, _REPORT_SIDE, oriented).save(stream, "JPEG", quality=75, subsampling=0)
     return stream.getvalue()
 
 
@@ -48,33 +63,85 @@ def draw_overlay(
     Labels are coloured, and the truth is outlined in white. All volumes lie on one grid, in any
     axis order, and hold the ids of `structures`. Without a scan, the ground is black.
     """
-    orientation = Orientation.of(labels.grid)
-    maps = [orientation.turn(each.voxels) for each in (labels, truth) if each is not None]
-    box, slices = _view(maps, orientation.grid)
-    extent_mm = orientation.grid.crop(box).extent_mm
-    pixels = np.maximum(np.round(extent_mm / extent_mm.max() * side), 1).astype(int).tolist()
+    scene = _Scene(scan, labels, structures, truth)
+    return scene.draw([list(enumerate(scene.richest))], side, oriented=True)
 
-    i, j, k = (at - span.start for at, span in zip(slices, box, strict=True))
-    cuts = np.s_[i], np.s_[:, j], np.s_[:, :, k]
 
-    def planes(voxels: np.ndarray) -> list[np.ndarray]:
-        return [np.flip(voxels[box][cut]) for cut in cuts]
+def slice_axis(grid: Grid) -> int:
+    """The canonical axis across a scan's own slices, whose pixels are usually square."""
+    sizes = np.log(grid.spacing_mm)
+    square = [axis for axis in (2, 1, 0) if np.ptp(np.delete(sizes, axis)) < 0.01]
+    return Orientation.of(grid).order.axes.index(square[0] if square else int(sizes.argmax()))
 
-    ids = [planes(each) for each in maps]
-    greys = _greys(planes(orientation.turn(scan.voxels)), ids[-1]) if scan else None
-    known = {structure.id: structure for structure in structures}
-    picture = Image.new("RGB", (3 * side, side))
-    for axis in range(3):
-        height, width = pixels[:axis] + pixels[axis + 1 :]
-        ground = Image.fromarray(greys[axis]) if greys else Image.new("L", (1, 1))
+
+class _Scene:
+    """The part of a scan around its labels, in canonical orientation."""
+
+    def __init__(
+        self,
+        scan: Scan | None,
+        labels: LabelMap,
+        structures: Sequence[Structure],
+        truth: LabelMap | None,
+    ) -> None:
+        orientation = Orientation.of(labels.grid)
+        maps = [orientation.turn(each.voxels) for each in (labels, truth) if each is not None]
+        self._labelled, box, self.richest = _view(maps, orientation.grid)
+        self._box, self._extent_mm = box, orientation.grid.crop(box).extent_mm
+        self._maps = maps
+        self._scan = orientation.turn(scan.voxels) if scan else None
+        self._is_ct = scan is not None and is_hounsfield(scan)
+        self._letters = side_letters(labels.grid)
+        self._known = {structure.id: structure for structure in structures}
+
+    def spread_along(self, axis: int, count: int) -> list[int]:
+        """Slices at even steps through the labels, from the end that is shown on top or left."""
+        span = self._labelled[axis]
+        shares = (np.arange(count)[::-1] + 0.5) / count
+        return list(dict.fromkeys((span.start + shares * (span.stop - span.start)).astype(int)))
+
+    def draw(self, rows: Sequence[Sequence[Cut]], side: int, oriented: bool) -> Image.Image:
+        scale = side / self._extent_mm.max()
+        pixels = np.maximum(np.round(self._extent_mm * scale), 1).astype(int).tolist()
+        window = self._window([cut for row in rows for cut in row])
+        columns = max(map(len, rows))
+        picture = Image.new("RGB", (columns * side, len(rows) * side))
+        for row, cuts in enumerate(rows):
+            # The last of a short row stays in the last column.
+            for column, cut in zip([*range(len(cuts) - 1), columns - 1], cuts, strict=True):
+                height, width = pixels[: cut[0]] + pixels[cut[0] + 1 :]
+                square = Image.new("RGB", (side, side))
+                corner = (side - width) // 2, (side - height) // 2
+                square.paste(self._panel(cut, window, height, width), corner)
+                marks = _marks(side, *(self._letters[cut[0]] if oriented else ()))
+                square.paste(marks, mask=marks)
+                picture.paste(square, (column * side, row * side))
+        return picture
+
+    def _plane(self, voxels: np.ndarray, cut: Cut) -> np.ndarray:
+        axis, index = cut
+        return np.flip(np.moveaxis(voxels[self._box], axis, 0)[index - self._box[axis].start])
+
+    def _window(self, cuts: Sequence[Cut]) -> Window:
+        if self._scan is None:
+            return 0, 1
+        values, labels = (
+            np.concatenate([self._plane(voxels, cut).ravel() for cut in cuts])
+            for voxels in (self._scan, self._maps[-1])
+        )
+        return display_window(values, labels != 0, is_ct=self._is_ct)
+
+    def _panel(self, cut: Cut, window: Window, height: int, width: int) -> Image.Image:
+        ground, (low, high) = Image.new("L", (1, 1)), window
+        if self._scan is not None:
+            shares = (self._plane(self._scan, cut) - low) / (high - low)
+            ground = Image.fromarray((255 * np.nan_to_num(shares).clip(0, 1)).astype(np.uint8))
         panel = np.array(ground.resize((width, height), Image.Resampling.BILINEAR).convert("RGB"))
-        _paint(panel, ids[0][axis], known)
-        if truth:
-            panel[_outline(_stretched(ids[1][axis], height, width))] = 255
-        corner = axis * side + (side - width) // 2, (side - height) // 2
-        picture.paste(Image.fromarray(panel), corner)
-    picture.paste(_marks(side), mask=_marks(side))
-    return picture
+        labels, *truths = (self._plane(voxels, cut) for voxels in self._maps)
+        _paint(panel, labels, self._known)
+        for truth in truths:
+            panel[_outline(_stretched(truth, height, width))] = 255
+        return Image.fromarray(panel)
 
 
 def with_legend(pictures: Sequence[Image.Image], structures: Sequence[Structure]) -> Image.Image:
@@ -91,15 +158,15 @@ def with_legend(pictures: Sequence[Image.Image], structures: Sequence[Structure]
     return figure
 
 
-def _view(maps: Sequence[np.ndarray], grid: Grid) -> tuple[Box, list[int]]:
-    """A box around the labels, and along each axis the slice that shows the most of them."""
+def _view(maps: Sequence[np.ndarray], grid: Grid) -> tuple[Box, Box, list[int]]:
+    """The labels' box, the box to show, and along each axis the slice with the most of them."""
     strides = np.maximum(np.array(grid.shape) // _SURVEY_VOXELS, 1)
     for steps in strides, np.ones(3, int):  # tiny labels may fall between the surveyed voxels
         samples = np.stack([each[:: steps[0], :: steps[1], :: steps[2]] for each in maps])
         if found := bounding_box(samples.max(axis=0)):
             break
     else:
-        return grid.whole, [n // 2 for n in grid.shape]
+        return grid.whole, grid.whole, [n // 2 for n in grid.shape]
     _, *positions = where = np.nonzero(samples)
     ids, which = np.unique(samples[where], return_inverse=True)
     slices = []
@@ -113,24 +180,7 @@ def _view(maps: Sequence[np.ndarray], grid: Grid) -> tuple[Box, list[int]]:
     )
     extent_mm = grid.crop(box).extent_mm
     field_mm = max((1 + 2 * _MARGIN) * extent_mm.max(), _MARGIN * grid.extent_mm.max())
-    return grid.grow(box, (field_mm - extent_mm) / 2), slices
-
-
-def _greys(planes: list[np.ndarray], labels: list[np.ndarray]) -> list[np.ndarray] | None:
-    """Bytes, windowed around the labelled tissue so that air and bone do not flatten it."""
-    values = np.concatenate([plane.ravel() for plane in planes]).astype(np.float32)
-    labelled = np.concatenate([plane.ravel() for plane in labels]) != 0
-    measured = np.isfinite(values)
-    if not measured.any():
-        return None
-    low, high = np.percentile(values[measured], [1, 99.5])
-    if (labelled & measured).any():
-        darkest, brightest = np.percentile(values[labelled & measured], [5, 95])
-        spread = max(brightest - darkest, 0.1 * (high - low))
-        low, high = max(low, darkest - 1.5 * spread), min(high, brightest + 0.7 * spread)
-    scale = 255 / (high - low) if high > low else 0
-    clean = (np.nan_to_num(plane, nan=low, posinf=low, neginf=low) for plane in planes)
-    return [np.clip((plane - low) * scale, 0, 255).astype(np.uint8) for plane in clean]
+    return box, grid.grow(box, (field_mm - extent_mm) / 2), slices
 
 
 def _paint(panel: np.ndarray, plane: np.ndarray, known: dict[int, Structure]) -> None:
@@ -156,19 +206,12 @@ def _outline(plane: np.ndarray) -> np.ndarray:
 
 
 @cache
-def _marks(side: int) -> Image.Image:
-    marks = Image.new("RGBA", (3 * side, side))
-    draw, font, inset = ImageDraw.Draw(marks), ImageFont.load_default(side // 17), side // 24
-    places = (
-        (inset, side / 2),
-        (side - inset, side / 2),
-        (side / 2, inset),
-        (side / 2, side - inset),
-    )
-    for axis, letters in enumerate(_MARKS):
-        for letter, (x, y) in zip(letters, places, strict=True):
-            at = axis * side + x, y
-            draw.text(at, letter, "white", font, anchor="mm", stroke_width=2, stroke_fill="black")
-        if axis:
-            draw.line([axis * side, 0, axis * side, side], "black", 3)
+def _marks(side: int, *letters: str) -> Image.Image:
+    """A square's frame, and any letters for its left, right, top and bottom."""
+    marks = Image.new("RGBA", (side, side))
+    draw, font = ImageDraw.Draw(marks), ImageFont.load_default(max(side // 17, 1))
+    draw.rectangle([0, 0, side - 1, side - 1], outline="black")
+    places = (4, side / 2), (side - 4, side / 2), (side / 2, 4), (side / 2, side - 4)
+    for text, at, anchor in zip(letters, places, ("lm", "rm", "mt", "mb"), strict=False):
+        draw.text(at, text, "white", font, anchor, stroke_width=2, stroke_fill="black")
     return marks

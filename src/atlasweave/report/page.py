@@ -1,9 +1,10 @@
-"""One self-contained HTML page: no scripts, no links out, and every text escaped."""
+"""One self-contained HTML page: no links out, every text escaped, and a script to sort tables."""
 
 from base64 import b64encode
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -15,7 +16,7 @@ from atlasweave.report.plots import BoxPlot
 from atlasweave.runtime.atomic import published
 
 MOST_PICTURES = 500
-"""At about 30 kB each, more would make a page too large to open."""
+"""At about 50 kB each, more would make a page too large to open."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Card:
     verdict: str
     table: Table
     jpeg: bytes | None
+    cells: Sequence[str]
+    """Its row in the table of scans."""
     doubts: Sequence[str] = ()
     notes: Sequence[str] = ()
 
@@ -38,17 +41,21 @@ class Page:
     plots: Sequence[BoxPlot]
     cards: Sequence[Card]
     """The most doubtful first."""
+    columns: Sequence[str]
+    """The headings of the cards' `cells`."""
     tables: Sequence[Table] = ()
     notes: Sequence[str] = ()
     key: str = ""
     """What the pictures show."""
-    suggested: int = 0
-    """How many of the first cards to propose for correction."""
+    suggested: Sequence[int] = ()
+    """The positions of the cards to propose for correction."""
 
 
 def write_page(path: Path, page: Page) -> None:
     legend = [(each.name, colour_of(each)) for each in page.structures]
-    _render(path, "report.html", page=page, legend=legend, most_pictures=MOST_PICTURES)
+    script = (Path(__file__).parent / "templates/sorting.js").read_text("utf-8")
+    values = {"script": script, "script_hash": sha256(script.encode()).digest()}
+    _render(path, "report.html", page=page, legend=legend, most_pictures=MOST_PICTURES, **values)
 
 
 def write_plot(path: Path, plot: BoxPlot) -> None:

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
 from atlasweave.evaluation.comparison import Comparison
@@ -11,10 +12,12 @@ from atlasweave.evaluation.table import Table, cell, volume_cell
 from atlasweave.image.volumes import Structure
 from atlasweave.report.page import MOST_PICTURES, Card, Page, write_page
 from atlasweave.report.plots import BoxPlot, Rows, fraction_plot, volume_plot
+from atlasweave.report.suggestions import suggested
 from atlasweave.report.triage import Triaged, triage
 from atlasweave.results.records import ScanRecord, picked
+from atlasweave.results.verdicts import Reviewed
 
-_MOST_SUGGESTED = 5
+_SCORE_COLUMNS = "Mean Dice", "Lowest", "Lowest for"
 
 
 def write_segment_report(
@@ -22,13 +25,13 @@ def write_segment_report(
     records: Sequence[ScanRecord],
     pictures: Mapping[str, Path],
     structures: Sequence[Structure],
+    reviews: Mapping[str, Reviewed] = frozendict(),
 ) -> None:
     """Report on stored records. `pictures` are the JPEG files by scan name; any may be missing."""
     scans = triage(records)
     flagged = sum(bool(scan.doubts) for scan in scans)
-    unsure = [
-        scan.doubts or scan.confidence is not None for scan in scans if not scan.record.corrected
-    ]
+    accepted = {name for name, review in reviews.items() if review.standing == "accepted"}
+    unsettled = [scan for scan in scans if scan.record.name not in accepted]
     page = Page(
         title="Segmentation report",
         headline=f"{_scans(len(scans))}, {flagged or 'none'} flagged as doubtful.",
@@ -38,10 +41,15 @@ def write_segment_report(
             volume_plot("Volume in ml", _measured(records, "volume_ml")),
         ],
         cards=[
-            _segment_card(scan, pictures.get(scan.record.name) if n < MOST_PICTURES else None)
+            _segment_card(
+                scan,
+                pictures.get(scan.record.name) if n < MOST_PICTURES else None,
+                reviews.get(scan.record.name, Reviewed()),
+            )
             for n, scan in enumerate(scans)
         ],
-        suggested=min(sum(map(bool, unsure)), _MOST_SUGGESTED, (len(scans) + 1) // 2),
+        columns=("Expected Dice", "Lowest", "Lowest for", "Method", "Doubts", "Verdict"),
+        suggested=[scans.index(scan) for scan in suggested(unsettled)],
     )
     write_page(path, page)
 
@@ -52,7 +60,7 @@ def evaluation_page(evaluation: Evaluation, jpegs: Mapping[str, bytes]) -> Page:
     def card(scan: ScanScores) -> Card:
         rows = [(names[score.id], cell(score.dice), *size_cells(score)) for score in scan.scores]
         table = Table("", ("Structure", "Dice", *SIZE_HEADER), rows)
-        return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name))
+        return _scored_card(scan, names, table, jpegs)
 
     sides = [(evaluation, "predicted_ml"), (evaluation, "true_ml")]
     return Page(
@@ -66,6 +74,7 @@ def evaluation_page(evaluation: Evaluation, jpegs: Mapping[str, bytes]) -> Page:
         ],
         tables=evaluation.tables(),
         cards=[card(scan) for scan in _worst_first(evaluation)],
+        columns=_SCORE_COLUMNS,
         key="Colours show the prediction, and white lines the truth.",
     )
 
@@ -85,7 +94,7 @@ def comparison_page(comparison: Comparison, jpegs: Mapping[str, bytes]) -> Page:
             if scan.name in scores
         ]
         table = Table("Dice", ("Structure", *methods), rows)
-        return Card(scan.name, _verdict(scan, names), table, jpegs.get(scan.name), scan.doubts)
+        return replace(_scored_card(scan, names, table, jpegs), doubts=scan.doubts)
 
     means = "; ".join(f"{name} {evaluation.mean_dice:.3f}" for name, evaluation in methods.items())
     sides = [*((evaluation, "predicted_ml") for evaluation in methods.values()), (first, "true_ml")]
@@ -100,16 +109,18 @@ def comparison_page(comparison: Comparison, jpegs: Mapping[str, bytes]) -> Page:
         ],
         tables=comparison.tables(),
         cards=[card(scan) for scan in _worst_first(first)],
+        columns=_SCORE_COLUMNS,
         key=f"Colours and the order are those of {leader}. White lines show the truth.",
     )
 
 
-def _segment_card(scan: Triaged, picture: Path | None) -> Card:
+def _segment_card(scan: Triaged, picture: Path | None, review: Reviewed) -> Card:
     record, jpeg = scan.record, None
     if picture:
         with suppress(OSError):
             jpeg = picture.read_bytes()
     verdict = "Corrected since" if record.corrected else f"Labelled by {record.method}"
+    figures = "-", "-", "-"
     if scan.confidence is not None:
         least = min(
             (measurement.confidence, measurement.name)
@@ -117,6 +128,7 @@ def _segment_card(scan: Triaged, picture: Path | None) -> Card:
             if measurement.confidence is not None
         )
         verdict = f"Expected Dice {scan.confidence:.2f}; lowest for {least[1]} ({least[0]:.2f})"
+        figures = cell(scan.confidence, ".2f"), cell(least[0], ".2f"), least[1]
     rows = [
         (
             measurement.name,
@@ -128,8 +140,11 @@ def _segment_card(scan: Triaged, picture: Path | None) -> Card:
     ]
     table = Table("", ("Structure", "Volume ml", "Mean intensity", "Expected Dice"), rows)
     picks = [f"Read from {picked(record)}."] if picked(record) else []
-    notes = *picks, *scan.remarks, *record.notes
-    return Card(record.name, f"{verdict}.", table, jpeg, scan.doubts, notes)
+    said = ": ".join(filter(None, (review.standing, review.comment)))
+    notes = *([f"Review: {said}"] if said else []), *picks, *scan.remarks, *record.notes
+    method = "corrected" if record.corrected else record.method
+    cells = *figures, method, str(len(scan.doubts)), review.standing or "-"
+    return Card(record.name, f"{verdict}.", table, jpeg, cells, scan.doubts, notes)
 
 
 def _measured(records: Sequence[ScanRecord], figure: str) -> Rows:
@@ -163,11 +178,15 @@ def _worst_first(evaluation: Evaluation) -> list[ScanScores]:
     )
 
 
-def _verdict(scan: ScanScores, names: Mapping[int, str]) -> str:
-    if not scan.scores:
-        return "Both sides are empty."
-    worst = min(scan.scores, key=lambda score: score.dice)
-    return f"Mean Dice {scan.mean_dice:.3f}; lowest for {names[worst.id]} ({worst.dice:.3f})."
+def _scored_card(
+    scan: ScanScores, names: Mapping[int, str], table: Table, jpegs: Mapping[str, bytes]
+) -> Card:
+    verdict, cells = "Both sides are empty.", ("-", "-", "-")
+    if scan.scores:
+        worst = min(scan.scores, key=lambda score: score.dice)
+        cells = mean, least, structure = cell(scan.mean_dice), cell(worst.dice), names[worst.id]
+        verdict = f"Mean Dice {mean}; lowest for {structure} ({least})."
+    return Card(scan.name, verdict, table, jpegs.get(scan.name), cells)
 
 
 def _scans(count: int) -> str:

@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from atlasweave.formats.tables import write_csv
 from atlasweave.results.records import ScanRecord
+from atlasweave.results.verdicts import Reviewed
 
 type Row = dict[str, object]
 type Layout = Callable[[Sequence[ScanRecord]], list[Row]]
@@ -47,9 +48,12 @@ def wide_table(records: Sequence[ScanRecord]) -> list[Row]:
 TABLES: dict[str, Layout] = {"volumes.csv": long_table, "volumes-wide.csv": wide_table}
 
 
-def write_table(path: Path, records: Sequence[ScanRecord]) -> None:
-    """Write the one of `TABLES` that the path names."""
+def write_table(path: Path, records: Sequence[ScanRecord], reviews: Mapping[str, Reviewed]) -> None:
+    """Write the one of `TABLES` that the path names. Each row ends with its scan's review."""
     rows = TABLES[path.name](records)
+    for row in rows:
+        review = reviews[str(row["scan"])]
+        row |= {"verdict": review.standing, "comment": review.comment}
     write_csv(path, list(rows[0]) if rows else ["scan"], [list(row.values()) for row in rows])
 
 

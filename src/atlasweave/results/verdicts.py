@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from atlasweave.image.volumes import Structure
 from atlasweave.results.corrections import content_of
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.scan_files import label_maps_in, scan_group
@@ -70,11 +69,13 @@ def reviews_of(folder: Path, records: Iterable[ScanRecord]) -> Mapping[str, Revi
 def _has_same_labels(folder: Path, record: ScanRecord, verdict: Verdict) -> bool:
     """Saving the same labels again, or writing them in a further format, changes nothing."""
     group = scan_group(folder, record.name)
-    known = [Structure(structure.id, structure.name) for structure in record.structures]
+    known = [measurement.structure for measurement in record.structures]
     for file, checksum in label_hashes(folder, record.name).items():
         if checksum == verdict.files.get(file):
             continue
-        if checksum == group.files[file]:
+        # A corrected file that is put back as the model wrote it is not what the origin describes.
+        is_correction = record.corrected and file == record.labels_file
+        if checksum == group.files[file] and not is_correction:
             content: str | None = group.origin.labels
         else:
             grid = group.origin.grid

@@ -1,6 +1,8 @@
 """Names for values, arrays and files, by their contents."""
 
 import hashlib
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -35,3 +37,13 @@ def file_hash(path: Path) -> str | None:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
     except FileNotFoundError, NotADirectoryError:
         return None
+
+
+def file_stamps(folder: Path, names: Iterable[str]) -> dict[str, tuple[int, ...]]:
+    """Something for each file that exists, which changes when it is written. Nothing is read."""
+    stamps: dict[str, tuple[int, ...]] = {}
+    for name in names:
+        with suppress(OSError):
+            status = (folder / name).stat()
+            stamps[name] = status.st_mtime_ns, status.st_size, status.st_ino
+    return stamps

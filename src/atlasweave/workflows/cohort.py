@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 from atlasweave import __version__
-from atlasweave.formats.structures import by_value
 from atlasweave.library.atlas import Atlas
 from atlasweave.results.corrections import stray_label_maps
 from atlasweave.results.folder import output_folder, protect_inputs
@@ -21,7 +20,6 @@ from atlasweave.workflows.job import Job, Outcome, Result, failure_message
 from atlasweave.workflows.overview import refuse_other_structures, write_overview
 from atlasweave.workflows.saving import NameTaken, ScanOutput, mark_failed
 from atlasweave.workflows.segment import Request, label_scan, read_inputs
-lazy from atlasweave.report.overlay import overlay_jpeg
 
 _VOXELS_IN_HAND = 2**25
 
@@ -36,7 +34,7 @@ def segment_scan(job: Job, request: Request) -> Outcome:
         return output.save(labelled)
     labels = labelled.labels  # the scan's voxels are held on to only for probabilities
     probability = labelled.probability if job.probabilities else None
-    picture = overlay_jpeg(inputs.loaded.scan, labels, by_value(job.library.structures))
+    picture = inputs.picture(labels, job.library.structures)
     result = Result(labelled.record, "labelled", None, lambda: labels, probability, picture)
     return Outcome(request.name, result)
 

@@ -11,6 +11,7 @@ from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
 from atlasweave.formats.files import listed
+from atlasweave.formats.oriented import states_orientation
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
 from atlasweave.formats.sparse import drawn_part, where_annotated
 from atlasweave.formats.structures import by_value, structures_for
@@ -101,8 +102,9 @@ def _scored(
     notes = *notes, *(f"The truth of {pair.name} {note}." for note in part.notes)
     scan = image.scan if image else None
     scores = [s for s in score_labels(predicted, truth, *structures) if naming.counts(s.id)]
-    return (
-        ScanScores(pair.name, tuple(scores)),
-        notes,
-        overlay_jpeg(scan, predicted, by_value(structures[0]), truth=truth) if drawn else b"",
-    )
+    picture = b""
+    if drawn:
+        oriented = image is not None and states_orientation(image, pair.image)
+        palette = by_value(structures[0])
+        picture = overlay_jpeg(scan, predicted, palette, truth=truth, oriented=oriented)
+    return ScanScores(pair.name, tuple(scores)), notes, picture

@@ -12,6 +12,7 @@ from atlasweave.results.checksums import CHECKSUMS, FileGroup
 from atlasweave.results.records import ScanRecord, picture_name, read_records
 from atlasweave.results.scan_files import scan_group
 from atlasweave.results.tables import TABLES, write_table
+from atlasweave.results.verdicts import reviews_of
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.locks import exclusive
 from atlasweave.workflows.job import Job
@@ -45,10 +46,11 @@ def write_overview(job: Job, folder: Path) -> list[str]:
         records = read_records(folder)
         structures = _structures(job, folder, records)
         pictures = {record.name: folder / picture_name(record.name) for record in records}
+        reviews = reviews_of(folder, records)
         writers: dict[str, Callable[[Path], None]] = {
-            **dict.fromkeys(TABLES, partial(write_table, records=records)),
+            **dict.fromkeys(TABLES, partial(write_table, records=records, reviews=reviews)),
             LABEL_NAMES: partial(write_itksnap_labels, structures=structures),
-            REPORT: lambda path: write_segment_report(path, records, pictures, structures),
+            REPORT: lambda path: write_segment_report(path, records, pictures, structures, reviews),
         }
         notes = []
         for name, write in writers.items():

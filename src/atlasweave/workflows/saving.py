@@ -12,7 +12,6 @@ import numpy as np
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import open_volume
-from atlasweave.formats.structures import by_value
 from atlasweave.formats.writing import write_labels, write_masks, write_scan
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.results.checksums import FileGroup
@@ -49,7 +48,6 @@ from atlasweave.runtime.hashes import digest, file_hash
 from atlasweave.workflows.job import Job, Outcome, Result, Status, failure_message
 from atlasweave.workflows.segment import Inputs, Labelled, measure_correction
 lazy from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
-lazy from atlasweave.report.overlay import overlay_jpeg
 
 
 class NameTaken(Refusal):
@@ -72,7 +70,7 @@ class ScanOutput:
         if self.job.overwrite:
             return None
         if correction := self.correction():
-            return self._keep(correction)
+            return self.keep(correction)
         wanted = self.job.files_of(self.name)
         if self.earlier and set(wanted) <= set(self._up_to_date()):
             record = replace(self.earlier, failure=None)
@@ -105,14 +103,14 @@ class ScanOutput:
             for structure in structures if job.probabilities else ():
                 path = draft / probability_name(self.name, structure.id)
                 write_scan(path, labelled.probability(structure.id), scan)
-            picture = overlay_jpeg(scan.scan, labels, by_value(structures))
+            picture = self.inputs.picture(labels, structures)
             if self._has_last_copy_of_correction() and not job.overwrite:
                 note = set_aside(self.folder, self.files[NIFTI])
                 record = replace(record, notes=(*record.notes, note))
             write_record(draft, record, picture)
         return self._outcome(record, "labelled", errors)
 
-    def _keep(self, correction: EditedLabels) -> Outcome:
+    def keep(self, correction: EditedLabels) -> Outcome:
         """Leave a person's work alone, and let the other formats, table and report show it."""
         job, group, labels = self.job, self.group, correction.labels
         scan, named = self.inputs.loaded, self._structures_of(correction)
@@ -142,7 +140,7 @@ class ScanOutput:
             errors = self._write_labels(draft, kinds, labels, structures)
             if needs_masks:
                 write_masks(draft / masks_folder(self.name), labels, scan, structures)
-            picture = overlay_jpeg(scan.scan, labels, by_value(structures))
+            picture = self.inputs.picture(labels, structures)
             notes += [set_aside(self.folder, file) for file in correction.superseded]
             record = replace(record, labels_file=correction.file, notes=tuple(notes))
             write_record(draft, record, picture)

@@ -14,9 +14,10 @@ from atlasweave.formats.datasets.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks
+from atlasweave.formats.oriented import states_orientation
 from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source
-from atlasweave.formats.structures import structures_having
+from atlasweave.formats.structures import by_value, structures_having
 from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
@@ -35,6 +36,7 @@ from atlasweave.results.records import Measurement, ScanRecord, measure
 from atlasweave.results.scan_files import LABELS_ENDING
 from atlasweave.runtime.hashes import fingerprint
 from atlasweave.workflows.plausibility import check_scan, geometry_doubts, grids_of
+lazy from atlasweave.report.overlay import overlay_jpeg
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,6 +75,11 @@ class Inputs:
         rough, landmarks = self.target.rough_labels, self.target.landmarks_mm
         arrays = [np.array(list(landmarks), str), *landmarks.values()]
         return fingerprint(*arrays, *([rough.voxels] if rough else []))
+
+    def picture(self, labels: LabelMap, structures: Sequence[Structure]) -> bytes:
+        """The report's JPEG of some labels on this scan."""
+        oriented = states_orientation(self.loaded, self.request.source)
+        return overlay_jpeg(self.loaded.scan, labels, by_value(structures), oriented=oriented)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,7 +137,7 @@ def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
         _record(inputs, method, measurements, doubts),
         atlases_used=tuple(estimate.atlases_used),
         seconds=round(time.perf_counter() - inputs.started, 3),
-        same_as_atlas=_same_atlas(target.scan, library),
+        same_as_atlas=same_atlas(target.scan, library),
     )
     labels = user_labels(indices, target, grid, library.structures)
     return Labelled(record, labels, estimate, target, indexed)
@@ -180,7 +187,7 @@ def _record(
     )
 
 
-def _same_atlas(scan: Scan, library: Library) -> str | None:
+def same_atlas(scan: Scan, library: Library) -> str | None:
     """The name of the atlas that has a canonically oriented scan's very voxels."""
     alike = [
         atlas
