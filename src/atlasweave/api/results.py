@@ -12,6 +12,7 @@ from atlasweave.formats.choice import chosen_among
 from atlasweave.formats.files import listed, portable
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.tables import Row, long_table, wide_table
+from atlasweave.results.time_series import VolumeCurve, volume_curves
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.job import Result
 lazy from atlasweave.formats.itk import itk_image
@@ -67,6 +68,11 @@ class Segmentation:
         if label not in (ids := [structure.id for structure in self.record.structures]):
             raise InputError(f"There is no label {label}. The library has {ids}.")
         return self._result.probability(label)
+
+    @property
+    def curves(self) -> dict[str, VolumeCurve]:
+        """For a time series, each structure's volumes by frame, by its name."""
+        return {curve.name: curve for curve in volume_curves(self.record)}
 
     def table(self) -> list[Row]:
         """Its rows of `volumes.csv`, as `pandas.DataFrame` takes them."""

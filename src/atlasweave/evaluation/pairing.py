@@ -33,6 +33,7 @@ class Pair:
     predicted: Source
     truth: Source
     image: Source = None
+    frame: int | None = None
 
 
 def find_pairs(
@@ -98,7 +99,7 @@ def _matched(predicted: Path, truth: Path, options: ReadOptions) -> tuple[list[P
         chosen = [min(side, key=_preference) for side in (paths, partners[key])]
         if len(paths) + len(partners[key]) > 2:
             notes.append(f"{name} has several files. {chosen[0]} was compared with {chosen[1]}.")
-        pairs.append(Pair(name, *chosen))
+        pairs.append(Pair(name, chosen[0], chosen[1]))
     if unscored and truth.is_dir():
         notes.append(f"Not scored, for lack of a truth: {listed(unscored)}.")
     if truths and predicted.is_dir():

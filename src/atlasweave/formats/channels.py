@@ -29,6 +29,10 @@ MAX_CHANNELS = 9
 _LEAST_SHARED_VIEW = 0.05
 
 
+class TimeSeries(Refusal):
+    """A 4D scan, for a library of one channel. Only `segment` takes it whole."""
+
+
 def read_channels(source: Source, options: ReadOptions) -> LoadedScan:
     """The `options.channels` of a scan or, if none are stated, all that its source holds.
 
@@ -46,6 +50,11 @@ def read_channels(source: Source, options: ReadOptions) -> LoadedScan:
         files = _files_of(source, stored.name, stored.channels, options)
         first, *further = (read_stored(open_volume(file, options), options) for file in files)
         further = [_moved_onto(first, channel, options.same_grid) for channel in further]
+    elif names and options.channel is None and not stored.is_colour:
+        problem = f"holds {stored.channels} channels or time points"
+        raise TimeSeries(
+            stored.name, problem, f"Pick one with --channel 0 to {stored.channels - 1}"
+        )
     else:
         first, further = read_stored(stored, options), []
     channels = tuple(channel.scan.voxels for channel in further)

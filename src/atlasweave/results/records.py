@@ -55,6 +55,8 @@ class ScanRecord:
     subject: str | None = None
     session: str | None = None
     """With `subject`, what a BIDS file name states."""
+    frames: tuple[tuple[Measurement, ...], ...] = ()
+    """A time series' measurements in each frame. Its `structures` are the first frame's."""
 
     @property
     def warnings(self) -> tuple[str, ...]:

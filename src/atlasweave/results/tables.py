@@ -7,25 +7,29 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from atlasweave.formats.tables import write_csv
-from atlasweave.results.records import ScanRecord
+from atlasweave.results.records import Measurement, ScanRecord
+from atlasweave.results.time_series import volume_curves
 from atlasweave.results.verdicts import Reviewed
 
 type Row = dict[str, object]
 type Layout = Callable[[Sequence[ScanRecord]], list[Row]]
 
 _FIGURES = "volume_ml", "mean_intensity", "confidence"
+_EXTREMES = "max_ml", "min_ml", "fraction"
 
 
 def long_table(records: Sequence[ScanRecord]) -> list[Row]:
-    """A row for each scan and structure."""
+    """A row for each scan, frame and structure."""
     has_subjects = _has_subjects(records)
     return [
         {"scan": record.name, "id": each.id, "structure": each.name}
         | {figure: getattr(each, figure) for figure in _FIGURES}
         | _status(record)
+        | {"frame": frame}
         | (_visit(record) if has_subjects else {})
         for record in records
-        for each in record.structures
+        for frame, measurements in _by_frame(record)
+        for each in measurements
     ]
 
 
@@ -33,11 +37,13 @@ def wide_table(records: Sequence[ScanRecord]) -> list[Row]:
     """A row for each scan, under headings that statistics packages take as variable names."""
     stems = _stems((each.id, each.name) for record in records for each in record.structures)
     has_subjects, rows = _has_subjects(records), []
+    kinds = {bool(record.frames) for record in records}
+    columns = _FIGURES * (False in kinds) + _EXTREMES * (True in kinds)
     for record in records:
-        found = {(each.id, each.name): each for each in record.structures}
+        found = {(each.id, each.name): each for each in volume_curves(record) or record.structures}
         figures = {
             f"{stem}_{figure}": getattr(found.get(key), figure, None)
-            for figure in _FIGURES
+            for figure in columns
             for key, stem in stems.items()
         }
         visit = _visit(record) if has_subjects else {}
@@ -55,6 +61,10 @@ def write_table(path: Path, records: Sequence[ScanRecord], reviews: Mapping[str,
         review = reviews[str(row["scan"])]
         row |= {"verdict": review.standing, "comment": review.comment}
     write_csv(path, list(rows[0]) if rows else ["scan"], [list(row.values()) for row in rows])
+
+
+def _by_frame(record: ScanRecord) -> Iterable[tuple[int | None, Sequence[Measurement]]]:
+    return enumerate(record.frames) if record.frames else [(None, record.structures)]
 
 
 def _status(record: ScanRecord) -> Row:

@@ -8,6 +8,7 @@ from functools import partial
 from pathlib import Path
 
 from atlasweave import __version__
+from atlasweave.formats.channels import TimeSeries
 from atlasweave.library.atlas import Atlas
 from atlasweave.results.corrections import stray_label_maps
 from atlasweave.results.folder import output_folder, protect_inputs
@@ -20,12 +21,16 @@ from atlasweave.workflows.job import Job, Outcome, Result, failure_message
 from atlasweave.workflows.overview import refuse_other_structures, write_overview
 from atlasweave.workflows.saving import NameTaken, ScanOutput, mark_failed
 from atlasweave.workflows.segment import Request, label_scan, read_inputs
+lazy from atlasweave.workflows.time_series import segment_series
 
 _VOXELS_IN_HAND = 2**25
 
 
 def segment_scan(job: Job, request: Request) -> Outcome:
-    inputs = read_inputs(request, job.library, job.options)
+    try:
+        inputs = read_inputs(request, job.library, job.options)
+    except TimeSeries:
+        return segment_series(job, request)
     output = ScanOutput(job, job.folder, inputs) if job.folder else None
     if output and (earlier := output.reuse()):
         return earlier

@@ -10,15 +10,16 @@ from atlasweave.evaluation.names import Naming, find_structures
 from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
-from atlasweave.formats.files import listed
+from atlasweave.formats.files import Refusal, listed, name_of
 from atlasweave.formats.oriented import states_orientation
-from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
+from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, open_volume, read_scan
 from atlasweave.formats.sparse import drawn_part, where_annotated
 from atlasweave.formats.structures import by_value, structures_for
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing
 from atlasweave.results.provenance import provenance_of
+from atlasweave.results.records import read_record
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 
@@ -48,6 +49,7 @@ def evaluate(
     pairs, reasons = _fair_pairs(found)
     notes += reasons
     left_out = tuple(sorted(pair.name for pair in {*found} - {*pairs}))
+    pairs = [frame for pair in pairs for frame in _frames_of(pair, options)]
     naming = find_structures(pairs, names, truth, options.structures)
     known, options = naming.known, replace(options, structures=())
     if naming.left_out:
@@ -88,10 +90,23 @@ def _fair_pairs(pairs: list[Pair]) -> tuple[list[Pair], list[str]]:
     return fair, notes
 
 
+def _frames_of(pair: Pair, options: ReadOptions) -> list[Pair]:
+    """The pair or, for a time series that `segment` labelled, one for each frame."""
+    path = path_of(pair.predicted)
+    record = read_record(path.parent, name_of(path)) if path and options.channel is None else None
+    if not (record and (count := len(record.frames))):
+        return [pair]
+    if (found := open_volume(pair.truth).channels) != count:
+        problem = f"has {count} frames, and its truth {found}"
+        raise Refusal(path, problem, "Pick the frame that the truth shows with --channel")
+    return [replace(pair, name=f"{pair.name} frame {n}", frame=n) for n in range(count)]
+
+
 def _scored(
     naming: Naming, options: ReadOptions, drawn: bool, pair: Pair
 ) -> tuple[ScanScores, tuple[str, ...], bytes]:
     """One pair's scores, notes and picture."""
+    options = options if pair.frame is None else replace(options, channel=pair.frame)
     shown = replace(options, channel=options.channel or 0)
     image = None if pair.image is None else read_scan(pair.image, shown)
     first, second, notes = read_pair(pair, image, options, known := naming.known)

@@ -71,7 +71,9 @@ class ScanOutput:
             return None
         if correction := self.correction():
             return self.keep(correction)
-        wanted = self.job.files_of(self.name)
+        return self._if_up_to_date(self.job.files_of(self.name))
+
+    def _if_up_to_date(self, wanted: Collection[str]) -> Outcome | None:
         if self.earlier and set(wanted) <= set(self._up_to_date()):
             record = replace(self.earlier, failure=None)
             origin = replace(self.origin, labels=self.group.origin.labels)
@@ -169,9 +171,12 @@ class ScanOutput:
 
     def _refuse_correction_of_replaced_scan(self) -> None:
         if (files := edited_files(self.group)) and not self._is_same_scan():
-            problem = "was corrected on a scan whose voxels or geometry have changed since"
-            fix = "Restore the scan, or move this file away to have the new scan labelled"
-            raise Refusal(self.folder / files[0], problem, fix)
+            raise self._replaced_scan(files[0])
+
+    def _replaced_scan(self, file: str) -> Refusal:
+        problem = "was corrected on a scan whose voxels or geometry have changed since"
+        fix = "Restore the scan, or move this file away to have the new scan labelled"
+        return Refusal(self.folder / file, problem, fix)
 
     def _is_same_scan(self) -> bool:
         if self.group.origin.library or self.group.origin.scan == self.origin.scan:

@@ -120,10 +120,13 @@ def read_inputs(request: Request, library: Library, options: ReadOptions = DEFAU
     return Inputs(request, options, loaded, target, started)
 
 
-def label_scan(inputs: Inputs, library: Library, method: Method) -> Labelled:
+def label_scan(
+    inputs: Inputs, library: Library, method: Method, estimate: Estimate | None = None
+) -> Labelled:
+    """A time series' frame brings its `estimate`."""
     target, grid = inputs.target, inputs.loaded.scan.grid
     doubts = check_scan(inputs.loaded, library)
-    estimate = method(library, target)
+    estimate = estimate or method(library, target)
     indices = canonical_labels(estimate, target)
     indexed = by_index(library.structures)
     measured = [(structure, indexed[structure.id]) for structure in library.labelled.values()]
