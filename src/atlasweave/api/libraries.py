@@ -19,9 +19,10 @@ from atlasweave.api.common import (
     is_path,
     working,
 )
+from atlasweave.api.requests import Scans, requests_for
 from atlasweave.formats.datasets.cases import Dataset, LoadedCase
 from atlasweave.formats.datasets.checks import Problem, check_dataset
-from atlasweave.formats.files import folded, name_of
+from atlasweave.formats.files import Refusal, folded, name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, named_apart
 from atlasweave.image.volumes import Structure
 from atlasweave.library.library import Library
@@ -63,6 +64,7 @@ def build(
     dataset: PathLike | Mapping[str, tuple[Source, Source]],
     output: PathLike,
     *,
+    unlabelled: Scans | None = None,
     names: Mapping[int, str] | None = None,
     structures: Structures = (),
     overwrite: bool = False,
@@ -82,6 +84,8 @@ def build(
         A data set's folder or CSV, or a mapping from atlas names to (image, labels).
     output
         The library's folder.
+    unlabelled
+        Scans without labels, as `segment` takes them, to learn from too.
     names
         Structures' names by label id, in place of those that the data set gives.
     structures
@@ -97,6 +101,10 @@ def build(
     cases: Dataset | Mapping[str, LoadedCase]
     notes: list[str] = []
     with working(threads, scheduler, progress):
+        scans = [] if unlabelled is None else requests_for(unlabelled, None, options)
+        for path in (scan.source for scan in scans if is_path(scan.source)):
+            if not as_path(path).exists():
+                raise Refusal(as_path(path), "no such file or folder", "Check the path")
         if isinstance(dataset, Mapping):
             pairs = {checked_name(n): tuple(map(as_source, pair)) for n, pair in dataset.items()}
             if len(pairs) < len(dataset):
@@ -112,6 +120,7 @@ def build(
             folder,
             options=options,
             named=named,
+            unlabelled=scans,
             seed=seed,
             overwrite=overwrite,
             warn=notes.extend,

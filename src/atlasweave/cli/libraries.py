@@ -37,6 +37,10 @@ def check(
 def build(
     dataset: o.Dataset,
     output: Annotated[Path, Option("--output", "-o", metavar="LIBRARY", help="The new folder.")],
+    unlabelled: Annotated[
+        list[Path] | None,
+        Option("--unlabelled", metavar="SCANS", help="Also learn from these. May be repeated."),
+    ] = None,
     structures: o.Structures = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Learn again, and drop all that DATASET lacks.")
@@ -46,7 +50,12 @@ def build(
     """Turn labelled scans into a library."""
     _describe(
         atlasweave.build(
-            dataset, output, structures=structures or (), overwrite=overwrite, **shared
+            dataset,
+            output,
+            unlabelled=unlabelled or None,
+            structures=structures or (),
+            overwrite=overwrite,
+            **shared,
         )
     )
 

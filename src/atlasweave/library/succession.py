@@ -14,6 +14,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.inventory import identities
 from atlasweave.library.manifest import AtlasEntry, ManifestError, read_manifest
+from atlasweave.library.model_labelled import by_persons
 from atlasweave.library.subjects import grouped_by_subject
 from atlasweave.runtime.errors import InputError
 
@@ -46,6 +47,14 @@ class Predecessor:
             elif not atlases:  # beside a whole manifest of format 1, it was removed by the user
                 unlisted.append(_nameless(path).atlas(folder, ()))
         return cls(folder, atlases, tuple(unlisted), tuple(structures.values()))
+
+    def without_model_labelled(self) -> Predecessor:
+        """Those are nobody's work, so no build has to keep them."""
+        return replace(
+            self,
+            listed_atlases=by_persons(self.listed_atlases),
+            unlisted_atlases=by_persons(self.unlisted_atlases),
+        )
 
     def refuse_to_lose(self, new: Sequence[Atlas]) -> None:
         """Refuse a build that would drop or replace an atlas which may exist nowhere else."""

@@ -8,6 +8,7 @@ import numpy as np
 
 from atlasweave.formats.files import listed
 from atlasweave.library.library import Library
+from atlasweave.library.model_labelled import by_model
 from atlasweave.library.settings import Settings
 
 _RELIABLE_DICE = 0.7
@@ -66,6 +67,10 @@ def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> Libr
         )
     names = tuple(atlas.name for atlas in library.atlases)
     notes += _disagreements(library.learned.atlas_dice, structures)
+    if count := len(by_model(library.atlases)):
+        notes += (
+            f"{count} of the atlases are model-labelled. Expected Dice is from before they joined.",
+        )
     return LibraryInfo(path, names, tuple(structures), library.settings, notes)
 
 

@@ -31,6 +31,7 @@ from atlasweave.library.configure import configure
 from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import FORMAT_VERSION, Manifest, read_manifest
+from atlasweave.library.model_labelled import by_model, with_scores
 from atlasweave.library.settings import Settings
 from atlasweave.library.store import open_library, publish, writing
 from atlasweave.library.subjects import likeness_notes
@@ -39,6 +40,8 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import cluster_threads, require_shared, spread
 lazy from atlasweave.methods import auto
 lazy from atlasweave.methods.auto.model import EDITION
+lazy from atlasweave.workflows.segment import Request
+lazy from atlasweave.workflows.self_training import model_labelled_atlases
 
 Stored = tuple[tuple[Atlas, ...], tuple[Structure, ...]]
 """Atlases on disk, and the structures that they have between them."""
@@ -53,6 +56,7 @@ def build_library(
     *,
     options: ReadOptions = DEFAULTS,
     named: Sequence[Structure] = (),
+    unlabelled: Sequence[Request] = (),
     seed: int = 0,
     overwrite: bool = False,
     warn: Warn = list,
@@ -77,7 +81,12 @@ def build_library(
         library = assemble(atlases, structures, seed=seed, learned=False)
         warn(likeness_notes(library.by_subject))
         reused = None if overwrite else _with_earlier_learning(folder, library)
-        return save(folder, reused or _with_learning(library), earlier)
+        library = reused or _with_learning(library)
+        if unlabelled:
+            library = _self_trained(library, folder, unlabelled, options, warn)
+        elif by_model(predecessor.listed_atlases):
+            warn(["The model-labelled atlases were dropped. Pass --unlabelled to make new ones."])
+        return save(folder, library, earlier)
 
 
 def opened_dataset(path: Path, options: ReadOptions = DEFAULTS) -> Dataset:
@@ -196,6 +205,7 @@ def _succeeding(
     predecessor: Predecessor, atlases: Sequence[Atlas], named: Sequence[Structure], warn: Warn
 ) -> Stored:
     """A data set's atlases and structures, with all of an earlier library's that must stay."""
+    predecessor = predecessor.without_model_labelled()
     predecessor.refuse_to_lose(atlases)
     if rescued := predecessor.rescued(atlases):
         names = listed([atlas.name for atlas in rescued])
@@ -211,7 +221,19 @@ def _prepare(library: Library, place: int) -> None:
 
 def _with_learning(library: Library) -> Library:
     classes = structures_for(label_values(library.structures))  # each overlap is one too
-    return replace(library, learned=auto.learn(replace(library, structures=classes)))
+    learned = auto.learn(replace(library, structures=classes))
+    return with_scores(replace(library, learned=learned), {})
+
+
+def _self_trained(
+    library: Library, folder: Path, scans: Sequence[Request], options: ReadOptions, warn: Warn
+) -> Library:
+    """Learn again, with the scans that a library labels without doubt as further atlases."""
+    if not (further := model_labelled_atlases(library, folder, scans, options, warn)):
+        return library
+    atlases, structures = gathered([*library.atlases, *further], (), first=library.structures)
+    larger = assemble(atlases, structures, settings=library.settings)
+    return with_scores(larger, library.learned.atlas_dice)
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:

@@ -14,6 +14,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import Manifest, read_manifest
+from atlasweave.library.model_labelled import by_persons, giving_way, with_scores
 from atlasweave.library.store import LearnedArraysError, open_library, read_learned, writing
 from atlasweave.library.subjects import likeness_notes
 from atlasweave.library.succession import are_equal
@@ -57,7 +58,7 @@ def add_atlases(
             notes += [f"{name}: {note}." for note in case.notes]
         if errors:
             raise InputError("\n".join(errors))
-        changed = _with_atlases(folder, manifest, list(atlases.values()), known)
+        changed = _with_atlases(folder, manifest, giving_way(atlases.values()), known)
     return changed, (*notes, *_novelties(changed, added, len(manifest.structures)))
 
 
@@ -70,9 +71,10 @@ def remove_atlas(folder: Path, name: str) -> Library:
             raise InputError(
                 f"{folder}: it has no atlas named '{name}'. It has {listed(list(atlases))}."
             )
-        if len(atlases) == 1:
-            raise InputError(f"{folder}: '{name}' is its only atlas. Delete the folder instead.")
         del atlases[name]
+        if not by_persons(atlases.values()):
+            kind = "atlas that a person labelled" if atlases else "atlas"
+            raise InputError(f"{folder}: '{name}' is its only {kind}. Delete the folder instead.")
         return _with_atlases(folder, manifest, list(atlases.values()))
 
 
@@ -148,4 +150,5 @@ def _with_atlases(
     # Structures keep their indices, on which the atlases' derived arrays depend.
     atlases, structures = gathered(atlases, named, first=manifest.structures)
     library = assemble(atlases, structures, seed=manifest.seed(folder), settings=settings)
+    library = with_scores(library, manifest.atlas_dice)
     return save(folder, library, manifest.stored_atlases(folder))

@@ -24,6 +24,7 @@ from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.library.atlas import Atlas, to_indices
 from atlasweave.library.library import Library
+from atlasweave.library.model_labelled import by_persons, capped_confidence, without_copies_of
 from atlasweave.methods.estimate import Estimate
 from atlasweave.methods.labelling import (
     by_index,
@@ -126,7 +127,8 @@ def label_scan(
     """A time series' frame brings its `estimate`."""
     target, grid = inputs.target, inputs.loaded.scan.grid
     doubts = check_scan(inputs.loaded, library)
-    estimate = estimate or method(library, target)
+    estimate = estimate or method(without_copies_of(target.scan, library), target)
+    estimate = replace(estimate, confidence=capped_confidence(library, estimate.confidence))
     indices = canonical_labels(estimate, target)
     indexed = by_index(library.structures)
     measured = [(structure, indexed[structure.id]) for structure in library.labelled.values()]
@@ -194,7 +196,7 @@ def same_atlas(scan: Scan, library: Library) -> str | None:
     """The name of the atlas that has a canonically oriented scan's very voxels."""
     alike = [
         atlas
-        for atlas in library.atlases
+        for atlas in by_persons(library.atlases)
         if atlas.as_given.orientation.grid.shape == scan.grid.shape
     ]
     wanted = scan_fingerprint(scan) if alike else None
