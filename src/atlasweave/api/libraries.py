@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ from atlasweave.formats.datasets.checks import Problem, check_dataset
 from atlasweave.formats.files import Refusal, folded, name_of
 from atlasweave.formats.scans import ReadOptions, ScanSource, Source, named_apart
 from atlasweave.image.volumes import Structure
+from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import read_manifest
 from atlasweave.library.summary import LibraryInfo, summarise
@@ -35,7 +37,7 @@ from atlasweave.workflows.additions import Addition, additions_in, are_folders_o
 from atlasweave.workflows.build import build_library, checked_pairs, opened_dataset
 from atlasweave.workflows.changes import add_atlases, remove_atlas, rename_structure
 from atlasweave.workflows.migration import current_library
-from atlasweave.workflows.segment import for_channels_of
+from atlasweave.workflows.segment import Request, for_channels_of
 
 type Names = str | Sequence[str] | None
 
@@ -101,10 +103,6 @@ def build(
     cases: Dataset | Mapping[str, LoadedCase]
     notes: list[str] = []
     with working(threads, scheduler, progress):
-        scans = [] if unlabelled is None else requests_for(unlabelled, None, options)
-        for path in (scan.source for scan in scans if is_path(scan.source)):
-            if not as_path(path).exists():
-                raise Refusal(as_path(path), "no such file or folder", "Check the path")
         if isinstance(dataset, Mapping):
             pairs = {checked_name(n): tuple(map(as_source, pair)) for n, pair in dataset.items()}
             if len(pairs) < len(dataset):
@@ -120,7 +118,7 @@ def build(
             folder,
             options=options,
             named=named,
-            unlabelled=scans,
+            unlabelled=partial(_unlabelled_requests, unlabelled, options),
             seed=seed,
             overwrite=overwrite,
             warn=notes.extend,
@@ -216,6 +214,18 @@ def opened_library(
         with working(threads, scheduler, progress):
             opened = stack.enter_context(current_library(as_path(library)))
         yield opened
+
+
+def _unlabelled_requests(
+    scans: Scans | None, options: ReadOptions, atlases: Sequence[Atlas]
+) -> list[Request]:
+    if scans is None:
+        return []
+    requests = requests_for(scans, None, for_channels_of(atlases, options))
+    for path in (as_path(each.source) for each in requests if is_path(each.source)):
+        if not path.exists():
+            raise Refusal(path, "no such file or folder", "Check the path")
+    return requests
 
 
 def _additions(

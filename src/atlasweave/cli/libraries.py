@@ -123,6 +123,8 @@ def info(library: o.Library, **shared: Any) -> None:
 def _describe(library: LibraryInfo) -> None:
     count, settings = len(library.atlases), library.settings
     say(f"{library.path}: {counted(count, 'atlas', 'atlases')}: {', '.join(library.atlases)}")
+    if library.channels != ("",):
+        say(f"Channels: {', '.join(filter(None, library.channels)) or len(library.channels)}")
     window = settings.hounsfield_window
     say(
         f"Working grids of {settings.coarse_mm:g}, {settings.medium_mm:g} and "

@@ -286,6 +286,12 @@ class Atlas:
             ) from error
 
 
+def channel_names(atlases: Sequence[Atlas]) -> tuple[str, ...]:
+    """One for each channel. They are empty if no atlas names its channels."""
+    names = next((atlas.channel_names for atlas in atlases if atlas.channel_names), ())
+    return names or ("",) * atlases[0].channel_count
+
+
 def to_indices(voxels: np.ndarray, ids: Sequence[int]) -> np.ndarray:
     """Labels, all of them 0 or among `ids`, as positions in `ids` counted from 1."""
     known = np.array([0, *ids])

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import listed
+from atlasweave.library.atlas import channel_names
 from atlasweave.library.library import Library
 from atlasweave.library.model_labelled import by_model
 from atlasweave.library.settings import Settings
@@ -41,6 +42,8 @@ class LibraryInfo:
     settings: Settings
     notes: tuple[str, ...]
     """Warnings, in the user's words."""
+    channels: tuple[str, ...] = ("",)
+    """The name of each channel that a scan needs, or "" if it has none."""
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -71,7 +74,9 @@ def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> Libr
         notes += (
             f"{count} of the atlases are model-labelled. Expected Dice is from before they joined.",
         )
-    return LibraryInfo(path, names, tuple(structures), library.settings, notes)
+    return LibraryInfo(
+        path, names, tuple(structures), library.settings, notes, channel_names(library.atlases)
+    )
 
 
 def outliers(dice: Mapping[str, float]) -> dict[str, float]:

@@ -56,12 +56,15 @@ def build_library(
     *,
     options: ReadOptions = DEFAULTS,
     named: Sequence[Structure] = (),
-    unlabelled: Sequence[Request] = (),
+    unlabelled: Callable[[Sequence[Atlas]], Sequence[Request]] = lambda atlases: (),
     seed: int = 0,
     overwrite: bool = False,
     warn: Warn = list,
 ) -> Library:
-    """Make a library, reusing whatever an earlier build in that folder has finished."""
+    """Make a library, reusing whatever an earlier build in that folder has finished.
+
+    `unlabelled` finds the further scans to learn from, which must have the atlases' channels.
+    """
     with writing(folder, create=True):
         predecessor = Predecessor.of(folder)
         if isinstance(cases, Dataset):
@@ -78,12 +81,13 @@ def build_library(
             earlier = predecessor.superseded()
         names = {structure.id: structure.name for structure in named}
         structures = tuple(replace(s, name=names.get(s.id, s.name)) for s in structures)
+        scans = unlabelled(atlases)
         library = assemble(atlases, structures, seed=seed, learned=False)
         warn(likeness_notes(library.by_subject))
         reused = None if overwrite else _with_earlier_learning(folder, library)
         library = reused or _with_learning(library)
-        if unlabelled:
-            library = _self_trained(library, folder, unlabelled, options, warn)
+        if scans:
+            library = _self_trained(library, folder, scans, options, warn)
         elif by_model(predecessor.listed_atlases):
             warn(["The model-labelled atlases were dropped. Pass --unlabelled to make new ones."])
         return save(folder, library, earlier)

@@ -22,7 +22,7 @@ from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.library.atlas import Atlas, to_indices
+from atlasweave.library.atlas import Atlas, channel_names, to_indices
 from atlasweave.library.library import Library
 from atlasweave.library.model_labelled import by_persons, capped_confidence, without_copies_of
 from atlasweave.methods.estimate import Estimate
@@ -103,8 +103,7 @@ class Labelled:
 
 def for_channels_of(atlases: Sequence[Atlas], options: ReadOptions) -> ReadOptions:
     """The options for finding and reading scans that have the atlases' channels."""
-    names = next((atlas.channel_names for atlas in atlases if atlas.channel_names), ())
-    return replace(options, channels=names or ("",) * atlases[0].channel_count)
+    return replace(options, channels=channel_names(atlases))
 
 
 def read_inputs(request: Request, library: Library, options: ReadOptions = DEFAULTS) -> Inputs:
