@@ -1,5 +1,6 @@
 """The review page, used in Chromium."""
 
+import errno
 import re
 import subprocess
 import sys
@@ -187,6 +188,35 @@ def test_no_stroke_is_lost_to_a_second_tab_or_a_killed_server(
     counts.append(np.count_nonzero(labels_in(out) == 1))
     assert counts == sorted(set(counts))
     assert np.array_equal(read_labels(out / f"nrrd/{NAME}.nrrd").labels.voxels, labels_in(out))
+
+
+def test_a_stroke_waits_out_a_full_disk(server, visit, out, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    page, labels = visit(server.url), labels_in(out)
+    with monkeypatch.context() as patch:
+        patch.setattr("atlasweave.workflows.editing.write_labels", fail)
+        page.keyboard.press("b")
+        drag(page)
+        expect(page.locator("#banner")).to_contain_text("No space left")
+        page.keyboard.press("a")
+        expect(page.locator("#toast")).to_contain_text("not saved yet")
+    expect(page.locator("#banner")).to_be_hidden()
+    assert (labels_in(out) != labels).any()
+
+
+def test_the_tools_keep_overlaps_whole(server, visit):
+    """Value 1 is a heart, 2 a ventricle within it, 3 a target, and 4 the target in the heart."""
+    page = visit(server.url)
+    changes = """async ([hidden, structure]) => {
+        const { valueChanges } = await import(`${document.baseURI}brush.js`);
+        const members = new Map([[], [1], [1, 2], [3], [1, 3]].entries());
+        return valueChanges(members, new Set(hidden), structure);
+    }"""
+    assert page.evaluate(changes, [[], 3]) == {"0": 3, "1": 4, "2": 3}
+    assert page.evaluate(changes, [[], 2]) == {"0": 2, "1": 2, "3": 2, "4": 2}
+    assert page.evaluate(changes, [[1], None]) == {"2": 1, "3": 0, "4": 1}
 
 
 def test_a_list_of_5000_scans_holds_only_the_rows_in_view(serve, visit, scan_folder):

@@ -14,7 +14,7 @@ const TYPING_PAUSE_MS = 400;
 
 const folder = await get("folder");
 const list = new ScanList(open);
-const viewer = new Viewer({ onStroke: (stroke) => outbox.add("stroke", stroke), onError: report, onShown: showControls });
+const viewer = new Viewer({ onStroke: (stroke) => outbox.add("stroke", stroke), onError: report, onShown });
 const structures = new StructureList(viewer, attempt(goToStructure));
 const outbox = new Outbox(folder.key, { onSaved, onChange: showSaving });
 
@@ -62,12 +62,19 @@ async function open(name) {
     viewer.open((scan = opened));
     showScan();
     structures.reveal();
-    const next = list.nextOpen() ?? list.neighbour(1);
-    if (next) post("preload", { name: next }).catch(report);
   } catch (error) {
     if (list.selected !== name) return;
     cover(row.labelled ? "This scan cannot be shown" : "Not labelled yet", error.message);
   }
+}
+
+/** The next scan is read only once this one is on the screen, so as not to delay it. */
+function onShown() {
+  if (!scan || !viewer.isShown || $("cover").hidden) return;
+  $("cover").hidden = true;
+  showControls();
+  const next = list.nextOpen() ?? list.neighbour(1);
+  if (next) post("preload", { name: next }).catch(report);
 }
 
 function goBy(step) {
@@ -183,7 +190,6 @@ function showScan() {
 
 function showControls() {
   const isReady = scan !== null && viewer.isShown;
-  if (isReady) $("cover").hidden = true;
   $("tools").disabled = $("accept").disabled = $("reject").disabled = !isReady;
   $("readout").inert = !isReady;
   $("comment").disabled = !list.rows.get(list.selected)?.labelled;

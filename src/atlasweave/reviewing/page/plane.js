@@ -27,7 +27,10 @@ export class Plane {
     this.title = element("button", { className: "title", title: "Make this the large plane" });
     this.slider = element("input", { type: "range", min: 0, ariaLabel: "Slice" });
     this.letters = SIDES.map((side) => element("span", { className: `letter ${side}` }));
-    this.box = element("div", { className: "plane" }, this.canvas, this.title, ...this.letters, this.slider);
+    this.cross = element("i", { className: "cross" });
+    this.ring = element("i", { className: "ring", hidden: true });
+    this.box = element("div", { className: "plane" }, this.canvas, this.cross, this.ring);
+    this.box.append(this.title, ...this.letters, this.slider);
 
     this.title.onclick = () => viewer.enlarge(axis);
     this.slider.oninput = () => viewer.moveTo(viewer.cursor.with(axis, this.slider.valueAsNumber));
@@ -91,6 +94,19 @@ export class Plane {
     requestAnimationFrame(() => this.#draw());
   }
 
+  /** The cursor and the brush's ring lie over the canvas, so moving them draws no slice again. */
+  placeMarks() {
+    if (!this.shown) return;
+    const { left, top, width, height } = this.#placement;
+    const css = (length) => `${length / devicePixelRatio}px`;
+    const place = (mark, { x, y }) => (mark.style.transform = `translate(${css(left + x * width)}, ${css(top + y * height)})`);
+    place(this.cross, this.#cursorPoint);
+    this.ring.hidden = !this.#pointer || this.viewer.tool === "cursor";
+    if (this.ring.hidden) return;
+    place(this.ring, this.#pointer);
+    this.ring.style.width = css((this.viewer.brushMm / this.size.dx) * width);
+  }
+
   async #fetch() {
     const { viewer, axis } = this;
     const { scan, revision } = viewer;
@@ -102,7 +118,9 @@ export class Plane {
     this.shown = { index, revision, image, labels, uncertainty };
     viewer.onShown();
     this.#draw();
-    if (Math.abs(step) === 1 && index + step >= 0 && index + step < scan.shape[axis]) layersAt(index + step);
+    // Once this slice is painted, fetch the one that the same step leads to.
+    const ahead = clamp(index + (step || 1), 0, scan.shape[axis] - 1);
+    requestAnimationFrame(() => setTimeout(() => viewer.scan === scan && layersAt(ahead)));
   }
 
   get #cursorPoint() {
@@ -160,30 +178,10 @@ export class Plane {
         drawEdges(context, sides, at, Math.round(thickness * devicePixelRatio));
       }
     }
-    this.#drawCursor(context, at);
+    this.placeMarks();
     this.slider.value = shown.index;
     const number = viewer.fileIndex(this.axis, shown.index) + 1;
     this.title.textContent = `${viewer.scan.planes[this.axis]} · ${number} / ${viewer.scan.shape[this.axis]}`;
-  }
-
-  #drawCursor(context, at) {
-    const onCanvas = ({ x, y }) => [at.left + x * at.width, at.top + y * at.height];
-    const [x, y] = onCanvas(this.#cursorPoint).map((n) => Math.floor(n) + 0.5);
-    const [gap, end] = [5 * devicePixelRatio, 14 * devicePixelRatio];
-    context.beginPath();
-    for (const [across, down] of [[1, 0], [-1, 0], [0, 1], [0, -1]]) {
-      context.moveTo(x + across * gap, y + down * gap);
-      context.lineTo(x + across * end, y + down * end);
-    }
-    if (this.#pointer && this.viewer.tool !== "cursor") {
-      const [centreX, centreY] = onCanvas(this.#pointer);
-      const radius = (this.viewer.brushMm / 2 / this.size.dx) * at.width;
-      context.moveTo(centreX + radius, centreY);
-      context.arc(centreX, centreY, radius, 0, 2 * Math.PI);
-    }
-    for (const [colour, thickness] of [["#0007", 3], ["#fff", 1]]) {
-      Object.assign(context, { strokeStyle: colour, lineWidth: thickness * devicePixelRatio }).stroke();
-    }
   }
 
   #pixelAt({ clientX, clientY }) {
@@ -206,7 +204,7 @@ export class Plane {
       const pixel = Math.floor(point.y) * columns + Math.floor(point.x);
       this.viewer.probe(this.shown.image[pixel], this.#labels[pixel]);
     } else this.viewer.probe();
-    if (this.viewer.tool !== "cursor") this.redraw();
+    this.placeMarks();
   }
 
   #turn(event) {

@@ -16,6 +16,8 @@ export class Viewer {
   /** The id of the structure that the brush paints. */
   structure = null;
   hidden = new Set();
+  /** Counts versions of the labels. Unlike their hash it never recurs, so no kept slice is stale. */
+  revision = 0;
   /** Strokes that the saved labels lack, or that a plane may not have fetched yet. */
   #strokes = [];
 
@@ -59,6 +61,7 @@ export class Viewer {
     this.presetNames = scan.channels.map(() => "Auto window");
     this.channel = Math.min(this.channel, scan.channels.length - 1);
     this.#strokes = [];
+    this.revision++;
     $("channel").replaceChildren(...scan.channels.map(({ name }) => element("option", {}, name)));
     $("channel").hidden = scan.channels.length < 2;
     for (const plane of this.planes) {
@@ -71,7 +74,8 @@ export class Viewer {
 
   /** Take a newer description of the open scan. */
   update(scan) {
-    Object.assign(this, { scan, revision: scan.revision });
+    if (scan.revision !== this.scan.revision) this.revision++;
+    this.scan = scan;
     this.members = new Map([[0, []]]);
     // The smallest of the structures that share a voxel comes last, and so is drawn on top.
     for (const { id, values } of scan.structures.toSorted((a, b) => b.volume_ml - a.volume_ml)) {
@@ -126,7 +130,7 @@ export class Viewer {
     const before = this.cursor;
     this.cursor = voxel.map((index, axis) => clamp(index, 0, this.scan.shape[axis] - 1));
     for (const plane of this.planes) {
-      if (this.cursor[plane.axis] === before[plane.axis]) plane.redraw();
+      if (this.cursor[plane.axis] === before[plane.axis]) plane.placeMarks();
       else plane.load();
     }
   }
