@@ -134,3 +134,19 @@ def test_a_phase_that_no_atlas_shows_is_doubted(library):
 def test_outputs_that_need_one_frame_are_refused(library, tmp_path):
     with pytest.raises(InputError, match="no --format rtstruct"):
         atlasweave.segment(library, (CINE, AFFINE), tmp_path / "out", formats="rtstruct")
+
+
+def test_refine_spreads_an_edit_within_its_frame(library, tmp_path):
+    save(tmp_path / "cine.nii.gz", CINE[..., :3], AFFINE)
+    given = library, tmp_path / "cine.nii.gz", tmp_path / "out"
+    model = atlasweave.segment(*given)[0].labels
+    assert np.array_equal(atlasweave.refine(*given)[0].labels, model)
+    edited = model.copy()
+    edited[:17, :, 13, 1] = 0
+    save(tmp_path / "out/cine.nii.gz", edited, AFFINE)
+    assert atlasweave.segment(*given)[0].status == "corrected"
+    (result,) = atlasweave.refine(*given)
+    assert result.status == "refined"
+    assert not result.labels[:17, :, 13, 1].any()
+    assert result.labels[..., 1].sum() < edited[..., 1].sum()
+    assert np.array_equal(result.labels[..., ::2], model[..., ::2])

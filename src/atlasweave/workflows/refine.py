@@ -1,7 +1,7 @@
 """Spreading the edits that people have saved in an output folder."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -9,9 +9,12 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal, ending_of, listed
+from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.writing import write_labels
 from atlasweave.fusion.propagation.corrections import spread_corrections
+from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import (
@@ -22,7 +25,7 @@ from atlasweave.results.corrections import (
     with_resaved,
 )
 from atlasweave.results.folder import output_folder
-from atlasweave.results.records import read_record
+from atlasweave.results.records import picture_name, read_record
 from atlasweave.results.scan_files import LABELS_ENDING, label_maps_in, read_on_grid, scan_group
 from atlasweave.results.versions import Versions
 from atlasweave.runtime.atomic import published, staging
@@ -33,6 +36,7 @@ from atlasweave.workflows.job import Job, Outcome, Result, failure_message
 from atlasweave.workflows.overview import refuse_other_structures, write_overview
 from atlasweave.workflows.saving import ScanOutput
 from atlasweave.workflows.segment import Inputs, Request, read_inputs
+lazy from atlasweave.workflows.time_series import SeriesOutput, read_series
 
 UNDO = "before-refine"
 
@@ -74,14 +78,20 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
     if not edited_files(group):
         if not (record and (grid := group.origin.grid)):
             raise Refusal(folder / next(iter(checksums)), "is out of date", "Run `segment` again")
-        path = folder / record.labels_file
-        labels = partial(read_on_grid, path, grid, job.library.structures)
-        return Outcome(request.name, Result(record, "up to date", path, labels, None))
-    inputs = read_inputs(request, job.library, job.options)
-    correction = ScanOutput(job, folder, inputs).correction()
-    note = correction and _refine(inputs, group, correction, checksums)
+        path, picture = folder / record.labels_file, folder / picture_name(request.name)
+        labels = partial(_read, folder / (request.name + LABELS_ENDING), grid, len(record.frames))
+        return Outcome(request.name, Result(record, "up to date", path, labels, None, picture))
+    output: Callable[[], ScanOutput]
+    try:
+        frames = [read_inputs(request, job.library, job.options)]
+        output = partial(ScanOutput, job, folder, frames[0])
+    except TimeSeries:
+        frames = read_series(job, request)
+        output = partial(SeriesOutput, job, folder, frames)
+    correction = output().correction()
+    note = correction and _refine(frames, group, correction, checksums)
     # To `segment`, and so from here on, the refined file is a correction like any other.
-    outcome = ScanOutput(job, folder, inputs).reuse()
+    outcome = output().reuse()
     if not (outcome and outcome.result):
         raise _saved_meanwhile(folder / next(iter(checksums)))
     if not note:
@@ -91,46 +101,63 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
 
 
 def _refine(
-    inputs: Inputs, group: FileGroup, correction: EditedLabels, checksums: dict[str, str | None]
+    frames: Sequence[Inputs],
+    group: FileGroup,
+    correction: EditedLabels,
+    checksums: dict[str, str | None],
 ) -> str | None:
     """Replace a person's labels by refined ones. Returns a note, unless no edit was new."""
-    folder, name, grid = group.folder, inputs.request.name, inputs.loaded.scan.grid
+    first = frames[0]
+    folder, name, grid = group.folder, first.request.name, first.loaded.scan.grid
     if unedited_name(name) not in group.intact():
         problem = "cannot be refined, as the folder has no copy of the labels before the edit"
         fix = "Move it out of the folder, run `segment`, and edit the new result"
         raise Refusal(folder / correction.file, problem, fix)
     # In canonical orientation, the result does not depend on the file's axis order.
-    orientation = inputs.target.orientation
-    unedited, edited = (
-        np.ascontiguousarray(orientation.turn(labels.voxels))
-        for labels in (read_on_grid(folder / unedited_name(name), grid, ()), correction.labels)
-    )
-    versions = Versions.of(folder, name, unedited)
+    orientation = first.target.orientation
+
+    def by_frame(labels: LabelMap) -> np.ndarray:
+        volumes = np.moveaxis(labels.voxels.reshape(*grid.shape, -1), 3, 0)
+        return np.ascontiguousarray([orientation.turn(volume) for volume in volumes])
+
+    unedited = by_frame(_read(folder / unedited_name(name), grid, len(frames)))
+    edited, versions = by_frame(correction.labels), Versions.of(folder, name, unedited)
     start = versions.start_of(edited)
     if not (edit_count := np.count_nonzero(edited != start.labels)):
         return None
-    refined = spread_corrections(inputs.target.scan, start.labels, edited, start.known)
+    refined, known = edited.copy(), start.known.copy()
+    for number, frame in enumerate(frames):
+        if not np.array_equal(before := start.labels[number], edited[number]):
+            found = spread_corrections(frame.target.scan, before, edited[number], known[number])
+            refined[number], known[number] = found.labels, found.known
+    voxels = np.stack([orientation.turn_back(volume) for volume in refined], axis=3)
     nifti = name + LABELS_ENDING
     with staging(folder) as draft:
-        labels = LabelMap(orientation.turn_back(refined.labels), grid)
-        write_labels(draft / nifti, labels, inputs.loaded)
+        labels = LabelMap(voxels.reshape(correction.labels.voxels.shape), grid)
+        write_labels(draft / nifti, labels, first.loaded)
         with group.locked():
             for file, checksum in checksums.items():
                 if file_hash(folder / file) != checksum:
                     raise _saved_meanwhile(folder / file)
             kept = _copy_for_undo(folder, name, correction.file)
-            versions.add(start, edited, refined.labels, refined.known)
+            versions.add(start, edited, refined, known)
             others = [file for file in edited_files(group) if file != correction.file]
             for file in others:
                 set_aside(folder, file)
             (draft / nifti).replace(folder / nifti)
             if correction.file != nifti:
                 (folder / correction.file).unlink()
-    changed_count = np.count_nonzero(refined.labels != edited)
+    changed_count = np.count_nonzero(refined != edited)
     return (
         f"{edit_count:,} edited voxels were kept, and {changed_count:,} more changed. "
         f"To undo that, copy {kept} over {correction.file}"
     )
+
+
+def _read(path: Path, grid: Grid, frame_count: int) -> LabelMap:
+    if frame_count > 1:
+        return read_label_frames(path, grid, frame_count)
+    return read_on_grid(path, grid, ())
 
 
 def _copy_for_undo(folder: Path, name: str, file: str) -> str:

@@ -16,7 +16,7 @@ from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.methods.time_series import label_frames
 from atlasweave.report.curves import write_curves
-from atlasweave.results.corrections import edited_files
+from atlasweave.results.corrections import EditedLabels, edited_files, keep_unedited, unedited_name
 from atlasweave.results.origin import labels_fingerprint
 from atlasweave.results.records import Measurement, ScanRecord, picture_name, write_record
 from atlasweave.results.scan_files import MASKS, NIFTI, masks_folder
@@ -29,17 +29,23 @@ from atlasweave.workflows.saving import ScanOutput
 from atlasweave.workflows.segment import Inputs, Request, label_scan, measure_correction
 
 
-def segment_series(job: Job, request: Request) -> Outcome:
+def read_series(job: Job, request: Request) -> list[Inputs]:
     started = time.perf_counter()
     scans = read_frames(request.source, job.options)
+    return [Inputs(request, job.options, scan, Target.of(scan.scan), started) for scan in scans]
+
+
+def segment_series(job: Job, request: Request) -> Outcome:
+    frames = read_series(job, request)
     unsupported = [f"--format {kind}" for kind in job.formats if kind != MASKS]
     unsupported += ["--probabilities"] * job.probabilities
     unsupported += ["--start or --landmarks"] * any(s is not None for s in request.sources[1:])
     if unsupported:
         problem = f"is a time series, for which there is no {unsupported[0]}"
-        raise Refusal(scans[0].name, problem, "Leave that out, or pick a frame with --channel")
-    frames = [Inputs(request, job.options, scan, Target.of(scan.scan), started) for scan in scans]
-    output = _SeriesOutput(job, job.folder, frames) if job.folder else None
+        raise Refusal(
+            frames[0].loaded.name, problem, "Leave that out, or pick a frame with --channel"
+        )
+    output = SeriesOutput(job, job.folder, frames) if job.folder else None
     if output and (earlier := output.reuse()):
         return earlier
     record, labels = _label(job, frames)
@@ -96,7 +102,7 @@ def _picture(first: Inputs, labels: LabelMap, structures: Sequence[Structure]) -
     return first.picture(shown, structures)
 
 
-class _SeriesOutput(ScanOutput):
+class SeriesOutput(ScanOutput):
     def __init__(self, job: Job, folder: Path, frames: Sequence[Inputs]) -> None:
         super().__init__(job, folder, frames[0])
         self.frames, self.path = frames, folder / self.files[NIFTI]
@@ -106,13 +112,22 @@ class _SeriesOutput(ScanOutput):
     def reuse(self) -> Outcome | None:
         if self.job.overwrite:
             return None
-        self._refuse_others_result()
-        if edited := edited_files(self.group):
-            if self.group.origin.scan != self.origin.scan:
-                raise self._replaced_scan(edited[0])
+        if self.correction():
             return self._keep_edit()
         wanted = [*self.job.files_of(self.name), curves_name(self.name)]
         return self._if_up_to_date(wanted)
+
+    def correction(self) -> EditedLabels | None:
+        self._refuse_others_result()
+        if not (edited := edited_files(self.group)):
+            return None
+        if self.group.origin.scan != self.origin.scan:
+            raise self._replaced_scan(edited[0])
+        try:
+            return EditedLabels(self.files[NIFTI], self.read(), [])
+        except InputError:
+            problem = "was changed after atlasweave wrote it, and is not this series' 4D label map"
+            raise Refusal(self.path, problem, "Delete it, or pass --overwrite") from None
 
     def save_series(
         self, record: ScanRecord, labels: LabelMap, structures: Sequence[Structure]
@@ -121,16 +136,13 @@ class _SeriesOutput(ScanOutput):
         keep = [] if self.job.overwrite else self._up_to_date()
         with self.group.replacing(origin, overwrite=self.job.overwrite, keep=keep) as draft:
             write_labels(draft / self.files[NIFTI], labels, self.inputs.loaded)
+            keep_unedited(draft, self.name)
             self._write_derived(draft, record, labels, structures, MASKS in self.job.formats)
         return self._outcome(record, "labelled")
 
     def _keep_edit(self) -> Outcome | None:
         job, checksum = self.job, file_hash(self.path) or ""
-        try:
-            labels = self.read()
-        except InputError:
-            problem = "was changed after atlasweave wrote it, and is not this series' 4D label map"
-            raise Refusal(self.path, problem, "Delete it, or pass --overwrite") from None
+        labels = self.read()  # after the hash, as an editor may save meanwhile
         content, earlier = labels_fingerprint(labels.voxels), self.group.origin
         if (
             self.earlier and content == earlier.labels and not earlier.correction
@@ -150,7 +162,8 @@ class _SeriesOutput(ScanOutput):
         structures = structures_having({structure.id for structure in found}, found)
         origin = replace(self.origin, recipe="", correction=checksum, labels=content)
         had_masks = any(file.startswith(f"{MASKS}/") for file in self.group.files)
-        with self.group.replacing(origin, overwrite=False, keep=[self.files[NIFTI]]) as draft:
+        keep = self.group.files.keys() & {self.files[NIFTI], unedited_name(self.name)}
+        with self.group.replacing(origin, overwrite=False, keep=keep) as draft:
             self._write_derived(
                 draft, record, labels, structures, had_masks or MASKS in job.formats
             )
