@@ -266,7 +266,7 @@ def test_reading_nifti_holds_little_beyond_the_result(tmp_path, monkeypatch):
     size = read_scan(path).scan.voxels.nbytes
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 1.2 * size
+    assert peak < 1.2 * size + 2**19  # and the decompressor's buffer
 
 
 @pytest.mark.parametrize("ending", [".NII.GZ", ".Nii.gz", ".NII", ".NRRD", ".MHA", ".MGZ"])

@@ -171,6 +171,8 @@ def test_a_correction_may_overlap_in_a_new_way(library, tmp_path):
         assert atlasweave.segment(library, scan, out)[0].status == "corrected"
         assert volumes(out) == in_ml(edited)
         assert_masks(masks_of(read_labels(out / "masks/ct")), edited)
+    with pytest.raises(InputError, match="a person corrected"):
+        atlasweave.evaluate(out / "masks", save_masks(tmp_path / "truth/ct", ORGANS).parent)
     labels = np.asarray(nib.load(out / "ct.nii.gz").dataobj)
     labels[:, :, 4:] = 0
     save(out / "ct.nii.gz", labels)

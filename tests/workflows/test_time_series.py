@@ -125,6 +125,19 @@ def test_an_edited_series_is_kept_and_measured(library, calls, tmp_path):
         atlasweave.segment(library, scan, out)
 
 
+def test_one_wrong_key_frame_does_not_set_the_fraction(library, monkeypatch):
+    def label(library, target, options):
+        inside = target.scan.voxels > 300
+        if 1.2 * TRUTH[..., 7].sum() < inside.sum() < 0.9 * TRUTH[..., 0].sum():
+            inside[:16] = False
+        return Estimate(SoftLabels.of(LabelMap(np.uint16(inside), target.scan.grid)), ("a0",))
+
+    monkeypatch.setitem(auto.METHODS, "auto", label)
+    (result,) = atlasweave.segment(library, (np.roll(CINE, 4, axis=3), AFFINE))
+    true_ml = np.roll(TRUTH.sum(axis=(0, 1, 2)) * 0.012, 4)
+    assert result.curves["<LV>"].volumes_ml == pytest.approx(true_ml.tolist(), rel=0.1)
+
+
 def test_a_phase_that_no_atlas_shows_is_doubted(library):
     atlasweave.remove(library, "a1")
     (result,) = atlasweave.segment(library, (CINE[..., [0, 7]], AFFINE))

@@ -114,7 +114,8 @@ def _stream(
 ) -> Iterator[np.ndarray]:
     """Unlike nibabel's own reading, this never holds the whole volume in a second type."""
     slice_bytes = math.prod(shape[:2]) * proxy.dtype.itemsize
-    with reading(name, _KIND), ImageOpener(proxy.file_like) as file:
+    opener = IGzipFile if proxy.file_like.lower().endswith((".gz", ".mgz")) else ImageOpener
+    with reading(name, _KIND), opener(proxy.file_like) as file:
         file.seek(proxy.offset + channel * shape[2] * slice_bytes)
         for span in slab_spans(shape) * count:
             depth = span.stop - span.start

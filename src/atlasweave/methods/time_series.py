@@ -50,14 +50,23 @@ def label_frames(library: Library, method: Method, frames: Sequence[Target]) -> 
     if (box := _box_of(keys.values(), frames[0])) is None:
         return [keys[0]] * len(frames)
     motion = _Motion(frames, box, library.settings)
-    while len(keys) < max(len(frames) // _FRAMES_PER_KEY, 2):
+    first = int(motion.differences(0).argmax())
+    extremes = sorted({first, int(motion.differences(first).argmax())})
+    keys |= {key: method(library, frames[key]) for key in extremes if key not in keys}
+    while len(keys) < len(frames) // _FRAMES_PER_KEY:
         nearest = np.min([motion.differences(key) for key in keys], axis=0)
         if not nearest.any():
             break
         furthest = int(nearest.argmax())
         keys[furthest] = method(library, frames[furthest])
     motion = _Motion(frames, _box_of(keys.values(), frames[0]) or box, library.settings)
-    keys = _with_unseen_phases(library, motion, keys)
+    ends = _with_unseen_phases(library, motion, {key: keys[key] for key in extremes})
+    # One key frame's error would otherwise pass for the largest or smallest volume.
+    keys = ends | {
+        key: _median(motion.moved(own), *motion.carried(ends, key, is_far=True))
+        for key, own in keys.items()
+        if key not in ends
+    }
     differences = {key: motion.differences(key) for key in keys}
 
     def label(frame: int) -> Estimate:
@@ -118,7 +127,7 @@ class _Motion:
 def _with_unseen_phases(
     library: Library, motion: _Motion, keys: Mapping[int, Estimate]
 ) -> dict[int, Estimate]:
-    """Key frames of a phase that no atlas shows get help from the best other one, and a doubt.
+    """Key frames of a phase that no atlas shows get help from a better one, and a doubt.
 
     The signs of such a phase are a moving structure of a volume that no atlas has, or one that
     has changed more by alignment, which understates motion, than by the method.
@@ -177,6 +186,14 @@ def _further_from(start: Estimate, own: Estimate, carried: Estimate) -> Estimate
         box, (before, first, second) = side_by_side(maps, index)
         is_further = np.abs(first - before) > np.abs(second - before)
         regions[index] = Region(box, np.where(is_further, first, second))
+    return replace(own, probabilities=SoftLabels(maps[0].grid, regions).capped())
+
+
+def _median(own: Estimate, *others: Estimate) -> Estimate:
+    maps, regions = [estimate.probabilities for estimate in (own, *others)], {}
+    for index in sorted({index for soft in maps for index in soft.regions}):
+        box, values = side_by_side(maps, index)
+        regions[index] = Region(box, np.median(values, axis=0))
     return replace(own, probabilities=SoftLabels(maps[0].grid, regions).capped())
 
 

@@ -9,6 +9,7 @@ from atlasweave.results.records import ScanRecord, read_record
 from atlasweave.results.scan_files import (
     EXTRA_FORMATS,
     LABELS_ENDING,
+    MASKS,
     label_maps_in,
     scan_group,
 )
@@ -23,6 +24,8 @@ def provenance_of(path: Path) -> Provenance | None:
     or not `segment` has run since. They are `atlas` if the library held this very scan.
     """
     path = Path(path).absolute()
+    if path.parent.name == MASKS and path.is_dir():  # they are made from the label map
+        return provenance_of(path.parents[1] / (path.name + LABELS_ENDING))
     places = [(path.parent, LABELS_ENDING)]
     if ending := EXTRA_FORMATS.get(path.parent.name):
         places.append((path.parent.parent, ending))
