@@ -7,17 +7,19 @@ import sys
 from dataclasses import replace
 from io import BytesIO
 
+import nibabel
 import numpy as np
 import pytest
 from chromium import chromium
 from PIL import Image
 from playwright.sync_api import expect
 from reviewing.client import NAME, eventually, labels_in
-from workflows.result_folders import table
+from workflows.result_folders import edit, table
 
 import atlasweave
 from atlasweave.formats.labels import read_labels
 from atlasweave.results.records import read_record, write_record
+from atlasweave.results.verdicts import review_of
 from atlasweave.reviewing.colours import colour_at
 
 MARKUP = "<img src=x onerror=document.title='ran'>"
@@ -204,6 +206,30 @@ def test_a_stroke_waits_out_a_full_disk(server, visit, out, monkeypatch):
         expect(page.locator("#toast")).to_contain_text("not saved yet")
     expect(page.locator("#banner")).to_be_hidden()
     assert (labels_in(out) != labels).any()
+
+
+def test_correcting_one_frame_of_a_time_series(serve, visit, quick_library, scan_folder, tmp_path):
+    scan, folder = nibabel.load(scan_folder / f"{NAME}.nii.gz"), tmp_path / "series"
+    scans = {NAME: (np.stack([scan.get_fdata() + 30 * n for n in range(3)], axis=3), scan.affine)}
+    atlasweave.segment(quick_library, scans, folder)
+    page, labels, rows = visit(serve(scans, folder).url), labels_in(folder), table(folder)
+    first = picture(page).mean()
+    page.keyboard.press("ArrowLeft")
+    eventually(lambda: picture(page).mean() > first + 5)
+    page.keyboard.press("b")
+    drag(page)
+    eventually(lambda: table(folder)[0]["method"] == "corrected")
+    page.keyboard.press("f")
+    expect(page.locator("#toast")).to_contain_text("spread in 3D")
+    assert set(np.nonzero(labels_in(folder) != labels)[3]) == {2}
+    page.keyboard.press("Control+z")
+    page.keyboard.press("Control+z")
+    eventually(lambda: np.array_equal(labels_in(folder), labels))
+    eventually(lambda: [r["volume_ml"] for r in table(folder)] == [r["volume_ml"] for r in rows])
+    page.keyboard.press("a")
+    eventually(lambda: table(folder)[0]["verdict"] == "accepted")
+    edit(folder / f"{NAME}.nii.gz", lambda labels: labels)
+    assert review_of(folder, read_record(folder, NAME)).standing == "accepted"
 
 
 def test_the_tools_keep_overlaps_whole(server, visit):

@@ -14,6 +14,7 @@ from atlasweave.api.results import SomeScansFailed
 from atlasweave.api.segmenting import segment
 from atlasweave.formats.files import listed
 from atlasweave.formats.scans import open_volume
+from atlasweave.library.model_labelled import by_persons
 from atlasweave.methods.registry import choose_method
 from atlasweave.results.runs import RUNS, RunRecord
 from atlasweave.results.scan_files import (
@@ -91,7 +92,11 @@ def start_learning(session: Session) -> Task:
         accepted = [row.name for row in rows if row.standing == "accepted"]
         if not accepted:
             raise InputError("No scan is accepted.")
-        notes = _add(session, accepted, listen)
+        series = [name for name in accepted if session.cohort.records[name].frames]
+        if series == accepted:
+            raise InputError("A time series cannot be an atlas. Accept a scan of one frame.")
+        notes = [f"Time series are not added: {listed(series)}."] * bool(series)
+        notes += _add(session, [name for name in accepted if name not in series], listen)
         # A scan may have been accepted while the library learned.
         rows = list(session.cohort.rows.values())
         rest = [row.name for row in rows if row.standing != "accepted" and not row.corrected]
@@ -109,7 +114,7 @@ def start_learning(session: Session) -> Task:
 def _add(session: Session, names: Sequence[str], listen: Listener) -> Sequence[str]:
     """An earlier version of an accepted scan is replaced. No other atlas ever is."""
     with session.job() as job:
-        atlases = {atlas.name: atlas for atlas in job.library.atlases}
+        atlases = {atlas.name: atlas for atlas in by_persons(job.library.atlases)}
         for name in atlases.keys() & names:
             scan = read_inputs(session.requests[name], job.library, session.options).target.scan
             if same_atlas(scan, job.library) != name:

@@ -42,6 +42,7 @@ class _Scan(Struct):
 
 class _Structure(_Scan):
     id: Count
+    frame: Count = 0
 
 
 class _Slice(_Scan):
@@ -49,6 +50,7 @@ class _Slice(_Scan):
     axis: Axis
     index: Count
     channel: Count = 0
+    frame: Count = 0
 
 
 class _Seen(_Scan):
@@ -83,11 +85,11 @@ def application(session: Session, token: str, port: int) -> Starlette:
         _get("folder", _Nothing, lambda _: folder),
         _get("state", _Since, state),
         _get("scan", _Scan, lambda q: session.describe(q.name)),
-        _get("structure", _Structure, lambda q: session.view(q.name).middle_of(q.id)),
+        _get("structure", _Structure, lambda q: session.view(q.name).middle_of(q.id, q.frame)),
         _get(
             "slice",
             _Slice,
-            lambda q: session.view(q.name).slice(q.layer, q.axis, q.index, q.channel),
+            lambda q: session.view(q.name).slice(q.layer, q.axis, q.index, q.channel, q.frame),
         ),
         _post("preload", _Scan, lambda q: session.preload(q.name)),
         _post("stroke", Stroke, session.paint),

@@ -32,7 +32,7 @@ from atlasweave.runtime.hashes import file_stamps
 from atlasweave.workflows.editing import OpenResult, unrecorded_edits
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.overview import write_overview
-from atlasweave.workflows.segment import Request, read_inputs
+from atlasweave.workflows.segment import Request
 
 _KEPT_SCANS = 3
 """The one in view, the next, and the one before."""
@@ -93,9 +93,7 @@ class Session:
         request = self._request(name)
         with self._opening[name]:
             if (view := self._views.get(name)) is None:
-                with self.job() as job:
-                    inputs = read_inputs(request, job.library, self.options)
-                view = self._views[name] = View(OpenResult(self.folder, inputs, self.job))
+                view = self._views[name] = View(OpenResult(self.folder, request, self.job))
         with self._recent_lock:
             if view in self._recent:
                 self._recent.remove(view)

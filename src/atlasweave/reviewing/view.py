@@ -49,6 +49,7 @@ class Stroke(Struct):
     """The first pixel and the length of each, counted row by row."""
     changes: dict[Count, Count]
     """What each label value turns into."""
+    frame: Count = 0
 
 
 class View:
@@ -78,6 +79,7 @@ class View:
             "name": result.name,
             "revision": result.revision,
             "structures": structures,
+            "volumes_ml": [{s.id: s.volume_ml for s in frame} for frame in result.record.frames],
             "notes": notes,
             "can_undo": bool(result.done),
             "can_redo": bool(result.undone),
@@ -88,11 +90,11 @@ class View:
         """Bytes on the scan's own grid."""
         self._uncertainty, self._uncertainty_count = voxels, self._uncertainty_count + 1
 
-    def slice(self, layer: Layer, axis: int, index: int, channel: int) -> np.ndarray:
+    def slice(self, layer: Layer, axis: int, index: int, channel: int, frame: int) -> np.ndarray:
         """In the smallest type that holds it exactly, of those that a browser has."""
-        channels = self.result.inputs.loaded.scan.channels
+        labels, channels = self._labels(frame), self.result.frames[frame].loaded.scan.channels
         image = channels[channel] if channel < len(channels) else None
-        volume = {"image": image, "labels": self.result.labels, "uncertainty": self._uncertainty}
+        volume = {"image": image, "labels": labels, "uncertainty": self._uncertainty}
         if (voxels := volume[layer]) is None or index >= self._grid.shape[axis]:
             raise InputError("There is no such slice.")
         plane = np.ascontiguousarray(np.moveaxis(self._order.voxels(voxels), axis, 0)[index])
@@ -108,11 +110,12 @@ class View:
         known = {0}.union(*(each.structure.values for each in self._measurements()))
         if unknown := set(stroke.changes.values()) - known:
             raise InputError(f"There is no label {min(unknown)}.")
-        self.result.paint(self._voxels_of(stroke), stroke.changes)
+        self.result.paint(stroke.frame, self._voxels_of(stroke), stroke.changes)
 
     def _voxels_of(self, stroke: Stroke) -> Voxels:
         """Its indices on the scan's own grid."""
-        shape, axis, index, runs = self._grid.shape, stroke.axis, stroke.index, stroke.runs
+        shape = self._order.voxels(self._labels(stroke.frame)).shape
+        axis, index, runs = stroke.axis, stroke.index, stroke.runs
         rows, columns = shape[:axis] + shape[axis + 1 :]
         if index >= shape[axis] or any(sum(run) > rows * columns for run in runs):
             raise InputError("The stroke lies outside the scan.")
@@ -125,10 +128,10 @@ class View:
             where[flipped] = shape[flipped] - 1 - where[flipped]
         return tuple(where[self._order.axes.index(own)] for own in range(3))
 
-    def middle_of(self, label: int) -> list[int] | None:
+    def middle_of(self, label: int, frame: int = 0) -> list[int] | None:
         """The deepest voxel of a structure, in the scan's own slice that shows most of it."""
         known = {each.id: each.structure for each in self._measurements()}
-        mask = known.get(label, Structure(label, "")).mask_in(self.result.labels)
+        mask = known.get(label, Structure(label, "")).mask_in(self._labels(frame))
         slices = np.moveaxis(self._order.voxels(mask), self._slice_axis, 0)
         areas = [np.count_nonzero(plane) for plane in slices]
         if not max(areas):
@@ -140,6 +143,11 @@ class View:
         voxel.insert(self._slice_axis, index)
         return voxel
 
+    def _labels(self, frame: int) -> np.ndarray:
+        if frame >= len(self.result.frames):
+            raise InputError("There is no such frame.")
+        return self.result.labels_of(frame)
+
     def _measurements(self) -> list[Measurement]:
         """The record's, and any labels that an editor has added since."""
         result = self.result
@@ -147,7 +155,11 @@ class View:
         if result.is_propagated or result.done or result.undone:
             return known
         if self._found[0] != result.revision:
-            self._found = result.revision, set(label_ids(result.labels).tolist())
+            frames = map(result.labels_of, range(len(result.frames)))
+            self._found = (
+                result.revision,
+                {label for frame in frames for label in label_ids(frame).tolist()},
+            )
         new = self._found[1].difference(*(each.structure.values for each in known))
         return known + [Measurement(n, f"label_{n}", 0, None, None) for n in sorted(new)]
 
@@ -170,13 +182,14 @@ class View:
             "focus": focus and focus.id,
             "cursor": middle or [size // 2 for size in grid.shape],
             "box": [(span.start, span.stop) for span in box],
+            "frames": len(self.result.frames),
             "channels": [self._channel(n, box) for n in range(len(scan.channels))],
         }
 
     def _box(self) -> Box:
         """Around the labels, with enough of their surroundings to know where they are."""
         grid = self._grid
-        if not (box := bounding_box(self._order.voxels(self.result.labels))):
+        if not (box := bounding_box(self._order.voxels(self._labels(0)))):
             return grid.whole
         extent_mm = grid.crop(box).extent_mm
         return grid.grow(box, _MARGIN * max(extent_mm.max(), grid.extent_mm.min() / 2))
@@ -186,7 +199,7 @@ class View:
         voxels = scan.channels[number]
         is_ct = is_hounsfield(Scan(voxels, scan.grid, None if number else scan.modality))
         sparse = tuple(slice(s.start, s.stop, (s.stop - s.start) // 64 + 1) for s in box)
-        values, labels = (self._order.voxels(each)[sparse] for each in (voxels, self.result.labels))
+        values, labels = (self._order.voxels(each)[sparse] for each in (voxels, self._labels(0)))
         window = display_window(values, labels != 0, is_ct=is_ct)
         sample = np.append(sample_of(voxels), window)
         names = dict(enumerate(scan.channel_names))

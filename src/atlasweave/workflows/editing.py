@@ -12,10 +12,13 @@ from threading import RLock
 
 import numpy as np
 
+from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal
+from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.writing import write_labels
 from atlasweave.image.volumes import LabelMap
+from atlasweave.methods.registry import DEFAULT_METHOD
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import EditedLabels, edited_files, unedited_name
 from atlasweave.results.origin import labels_fingerprint
@@ -25,7 +28,8 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash, file_stamps
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.saving import ScanOutput
-from atlasweave.workflows.segment import Inputs
+from atlasweave.workflows.segment import Request, read_inputs
+from atlasweave.workflows.time_series import SeriesOutput, read_series, series_fingerprint
 
 type JobOpener = Callable[[str], AbstractContextManager[Job]]
 """Opens the library as it is now, for a method of this name."""
@@ -47,10 +51,16 @@ class OpenResult:
 
     record: ScanRecord
     labels: np.ndarray
-    """Label values on the scan's own grid."""
+    """Label values on the scan's own grid. A time series has a fourth axis."""
 
-    def __init__(self, folder: Path, inputs: Inputs, open_job: JobOpener) -> None:
-        self.folder, self.inputs, self.name = folder, inputs, inputs.request.name
+    def __init__(self, folder: Path, request: Request, open_job: JobOpener) -> None:
+        self.folder, self.name = folder, request.name
+        with open_job(DEFAULT_METHOD) as job:
+            try:
+                self.frames = [read_inputs(request, job.library, job.options)]
+            except TimeSeries:
+                self.frames = read_series(job, request)
+        self.inputs, self.is_series = self.frames[0], len(self.frames) > 1
         self.lock = RLock()
         self.revision = ""
         """The hash of the file that holds `labels`."""
@@ -58,7 +68,9 @@ class OpenResult:
         self.undone: list[_Edit] = []
         self.done: list[_Edit] = []
         self._open_job, self._file = open_job, label_files(self.name)[NIFTI]
-        self.scan_fingerprint = inputs.fingerprint
+        self.scan_fingerprint = (
+            series_fingerprint(self.frames) if self.is_series else self.inputs.fingerprint
+        )
         self._stamps: object = None
         self._unedited: tuple[FileGroup, dict[str, bytes]] | None = None
         self.refresh()
@@ -80,8 +92,13 @@ class OpenResult:
             self._stamps = stamps
             return True
 
-    def paint(self, where: Voxels, changes: dict[int, int]) -> None:
-        """Among some voxels, turn each of the values in `changes` into another."""
+    def labels_of(self, frame: int) -> np.ndarray:
+        return self.labels[..., frame] if self.is_series else self.labels
+
+    def paint(self, frame: int, where: Voxels, changes: dict[int, int]) -> None:
+        """Among some voxels of a frame, turn each of the values in `changes` into another."""
+        if self.is_series:
+            where = *where, np.full_like(where[0], frame)
         with self._saving():
             before = self.labels[where]
             after = np.array([changes.get(value, value) for value in before.tolist()], np.uint64)
@@ -132,7 +149,13 @@ class OpenResult:
         return labels_fingerprint(self.labels)
 
     def _propagate(self, job: Job) -> None:
-        if not self._restore_unedited():
+        if self._restore_unedited():
+            return
+        if self.is_series:
+            series = SeriesOutput(job, self.folder, self.frames)
+            if series.correction() or self._reverted(series):
+                series.keep_edit()
+        else:
             output = ScanOutput(job, self.folder, self.inputs)
             correction = output.correction() or self._reverted(output)
             if correction and (error := output.keep(correction).error):
@@ -148,7 +171,10 @@ class OpenResult:
         return EditedLabels(self._file, self._read(), [])
 
     def _read(self) -> LabelMap:
-        return read_labels(self.folder / self._file, on=self.inputs.loaded).labels
+        path, scan = self.folder / self._file, self.inputs.loaded
+        if self.is_series:
+            return read_label_frames(path, scan.scan.grid, len(self.frames))
+        return read_labels(path, on=scan).labels
 
     @contextmanager
     def _saving(self) -> Iterator[None]:

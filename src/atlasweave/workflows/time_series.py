@@ -35,6 +35,10 @@ def read_series(job: Job, request: Request) -> list[Inputs]:
     return [Inputs(request, job.options, scan, Target.of(scan.scan), started) for scan in scans]
 
 
+def series_fingerprint(frames: Sequence[Inputs]) -> str:
+    return digest([frame.fingerprint for frame in frames])
+
+
 def segment_series(job: Job, request: Request) -> Outcome:
     frames = read_series(job, request)
     unsupported = [f"--format {kind}" for kind in job.formats if kind != MASKS]
@@ -106,14 +110,14 @@ class SeriesOutput(ScanOutput):
     def __init__(self, job: Job, folder: Path, frames: Sequence[Inputs]) -> None:
         super().__init__(job, folder, frames[0])
         self.frames, self.path = frames, folder / self.files[NIFTI]
-        self.origin = replace(self.origin, scan=digest([frame.fingerprint for frame in frames]))
+        self.origin = replace(self.origin, scan=series_fingerprint(frames))
         self.read = partial(read_label_frames, self.path, frames[0].loaded.scan.grid, len(frames))
 
     def reuse(self) -> Outcome | None:
         if self.job.overwrite:
             return None
         if self.correction():
-            return self._keep_edit()
+            return self.keep_edit()
         wanted = [*self.job.files_of(self.name), curves_name(self.name)]
         return self._if_up_to_date(wanted)
 
@@ -140,7 +144,7 @@ class SeriesOutput(ScanOutput):
             self._write_derived(draft, record, labels, structures, MASKS in self.job.formats)
         return self._outcome(record, "labelled")
 
-    def _keep_edit(self) -> Outcome | None:
+    def keep_edit(self) -> Outcome | None:
         job, checksum = self.job, file_hash(self.path) or ""
         labels = self.read()  # after the hash, as an editor may save meanwhile
         content, earlier = labels_fingerprint(labels.voxels), self.group.origin

@@ -68,7 +68,8 @@ export class StructureList {
   }
 
   #line(structure) {
-    const { id, name, colour, volume_ml: volume, confidence } = structure;
+    const { id, name, colour, confidence } = structure;
+    const volume = this.viewer.scan.volumes_ml[this.viewer.frame]?.[id] ?? structure.volume_ml;
     const box = element("input", { type: "checkbox", checked: !this.viewer.hidden.has(id), ariaLabel: `Show ${name}` });
     box.style.setProperty("--colour", `rgb(${colour})`);
     box.onchange = () => this.#show([structure], box.checked);

@@ -9,6 +9,7 @@ export function listenToKeys({ viewer, structures, goBy, judge, change }) {
     viewer.set({});
   };
   const slices = (count) => () => viewer.step(viewer.active.axis, count);
+  const frames = (count) => () => viewer.showFrame((viewer.frame + count + viewer.scan.frames) % viewer.scan.frames);
   const zoom = (factor) => () => viewer.active.zoom(factor);
   const always = {
     j: () => goBy(1),
@@ -33,6 +34,8 @@ export function listenToKeys({ viewer, structures, goBy, judge, change }) {
     arrowdown: slices(1),
     pageup: slices(-10),
     pagedown: slices(10),
+    arrowleft: frames(-1),
+    arrowright: frames(1),
     "+": zoom(1.25),
     "=": zoom(1.25),
     "-": zoom(0.8),

@@ -14,7 +14,12 @@ const TYPING_PAUSE_MS = 400;
 
 const folder = await get("folder");
 const list = new ScanList(open);
-const viewer = new Viewer({ onStroke: (stroke) => outbox.add("stroke", stroke), onError: report, onShown });
+const viewer = new Viewer({
+  onStroke: (stroke) => outbox.add("stroke", stroke),
+  onError: report,
+  onShown,
+  onFrame: () => structures.draw(),
+});
 const structures = new StructureList(viewer, attempt(goToStructure));
 const outbox = new Outbox(folder.key, { onSaved, onChange: showSaving });
 
@@ -95,7 +100,7 @@ function take(description) {
 async function goToStructure({ id, name }) {
   if (viewer.tool !== "cursor") return; // it was picked to paint with, here
   const asked = scan.name;
-  const voxel = await get("structure", { name: asked, id });
+  const voxel = await get("structure", { name: asked, id, frame: viewer.frame });
   if (asked !== scan?.name) return;
   if (voxel) viewer.moveTo(voxel);
   else toast(`${name} has no voxels in this scan.`);
@@ -196,6 +201,7 @@ function showControls() {
   $("undo").disabled = !(scan?.can_undo || outbox.entries.length);
   $("redo").disabled = !scan?.can_redo;
   $("refine").disabled = Boolean(task?.is_running);
+  $("uncertainty").disabled = scan?.frames > 1;
   const accepted = list.count("accepted");
   $("learn").disabled = !accepted || Boolean(task?.is_running);
   $("learn").textContent = `Learn from ${accepted ? counted(accepted, "accepted scan") : "accepted scans"}`;

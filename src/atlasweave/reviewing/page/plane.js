@@ -9,7 +9,7 @@ const SIDES = ["left", "right", "top", "bottom"];
 const WHEEL_STEP = 40;
 
 export class Plane {
-  /** The slice on the screen: its index and layers. */
+  /** The slice on the screen: its index, frame and layers. */
   shown = null;
   #made = new Map();
   #buffers = { greys: new OffscreenCanvas(1, 1), heat: new OffscreenCanvas(1, 1), fills: new OffscreenCanvas(1, 1) };
@@ -109,13 +109,13 @@ export class Plane {
 
   async #fetch() {
     const { viewer, axis } = this;
-    const { scan, revision } = viewer;
+    const { scan, frame, revision } = viewer;
     const index = viewer.cursor[axis];
     const layersAt = (at) => viewer.layerQueries().map((query) => query && slice({ ...query, axis, index: at }));
     const [image, labels, uncertainty] = await Promise.all(layersAt(index));
     if (viewer.scan.name !== scan.name) return;
     const step = index - (this.shown?.index ?? index);
-    this.shown = { index, revision, image, labels, uncertainty };
+    this.shown = { index, frame, revision, image, labels, uncertainty };
     viewer.onShown();
     this.#draw();
     // Once this slice is painted, fetch the one that the same step leads to.
@@ -146,9 +146,9 @@ export class Plane {
 
   /** The labels on the screen, with the strokes that they do not hold yet. */
   get #labels() {
-    const { index, labels, revision } = this.shown;
+    const { index, frame, labels, revision } = this.shown;
     const strokes = [...this.viewer.strokesAfter(revision), this.#stroke].filter(
-      (stroke) => stroke?.axis === this.axis && stroke.index === index,
+      (stroke) => stroke?.axis === this.axis && stroke.index === index && stroke.frame === frame,
     );
     return this.#remembered("labels", [labels, ...strokes], () => painted(labels, strokes));
   }
@@ -255,7 +255,7 @@ export class Plane {
     }
     if (viewer.tool === "cursor") return (event) => viewer.moveTo(this.#voxelAt(this.#pixelAt(event)));
 
-    const stroke = viewer.begin({ axis: this.axis, index: this.shown.index });
+    const stroke = viewer.begin({ axis: this.axis, index: this.shown.index, frame: this.shown.frame });
     const pixels = new Set();
     let last = start;
     return (event) => {

@@ -13,6 +13,7 @@ export class Viewer {
   style = "outline";
   showsUncertainty = false;
   channel = 0;
+  frame = 0;
   /** The id of the structure that the brush paints. */
   structure = null;
   hidden = new Set();
@@ -21,8 +22,8 @@ export class Viewer {
   /** Strokes that the saved labels lack, or that a plane may not have fetched yet. */
   #strokes = [];
 
-  constructor({ onStroke, onError, onShown }) {
-    Object.assign(this, { onStroke, onError, onShown });
+  constructor({ onStroke, onError, onShown, onFrame }) {
+    Object.assign(this, { onStroke, onError, onShown, onFrame });
     this.planes = [0, 1, 2].map((axis) => new Plane(this, axis));
     $("planes").append(...this.planes.map((plane) => plane.box));
     for (const setting of ["tool", "style"]) {
@@ -31,6 +32,7 @@ export class Viewer {
       }
     }
     $("size").oninput = () => this.set({});
+    $("frame").oninput = () => this.showFrame($("frame").valueAsNumber);
     $("channel").onchange = () => this.set({ channel: $("channel").selectedIndex });
     $("width").onchange = $("level").onchange = () => this.setWindow($("width").valueAsNumber, $("level").valueAsNumber);
     $("preset").onchange = () => this.setWindow(...this.#presets[$("preset").value], $("preset").value);
@@ -56,7 +58,7 @@ export class Viewer {
   }
 
   open(scan) {
-    Object.assign(this, { scan, cursor: scan.cursor, structure: scan.focus });
+    Object.assign(this, { scan, cursor: scan.cursor, structure: scan.focus, frame: 0 });
     this.windows = scan.channels.map((channel) => channel.window);
     this.presetNames = scan.channels.map(() => "Auto window");
     this.channel = Math.min(this.channel, scan.channels.length - 1);
@@ -64,6 +66,8 @@ export class Viewer {
     this.revision++;
     $("channel").replaceChildren(...scan.channels.map(({ name }) => element("option", {}, name)));
     $("channel").hidden = scan.channels.length < 2;
+    $("frame").max = scan.frames - 1;
+    $("frame-box").hidden = scan.frames < 2;
     for (const plane of this.planes) {
       plane.reset();
       plane.fit(scan.box);
@@ -103,6 +107,7 @@ export class Viewer {
     $("uncertainty").ariaPressed = isUncertain;
     $("scale").hidden = !isUncertain;
     $("size-text").value = `${rounded(this.brushMm, 2)} mm`;
+    $("frame").value = $("frame-text").value = this.frame;
     $("channel").selectedIndex = this.channel;
     this.#showWindow();
     this.planes.forEach((plane) => plane.load());
@@ -115,6 +120,11 @@ export class Viewer {
     }
     this.#showWindow();
     this.planes.forEach((plane) => plane.redraw());
+  }
+
+  showFrame(frame) {
+    this.set({ frame });
+    this.onFrame();
   }
 
   enlarge(axis) {
@@ -146,12 +156,12 @@ export class Viewer {
 
   /** What to ask the server for: the image, the labels and any uncertainty. */
   layerQueries() {
-    const { scan, channel, revision } = this;
+    const { scan, frame, channel, revision } = this;
     const { name, uncertainty } = scan;
     return [
-      { name, layer: "image", channel, version: scan.image },
-      { name, layer: "labels", version: revision },
-      this.showsUncertainty && uncertainty !== null && { name, layer: "uncertainty", version: uncertainty },
+      { name, frame, layer: "image", channel, version: scan.image },
+      { name, frame, layer: "labels", version: revision },
+      this.showsUncertainty && uncertainty !== null && { name, frame, layer: "uncertainty", version: uncertainty },
     ];
   }
 
