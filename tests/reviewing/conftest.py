@@ -14,16 +14,19 @@ def out(quick_library, scan_folder, tmp_path):
 
 @pytest.fixture
 def serve(quick_library, scan_folder, out, monkeypatch):
-    """Starts a server, and closes it after the test."""
+    """Starts a server, and closes it after the test. All that follows from edits must succeed."""
     monkeypatch.setattr("atlasweave.reviewing.session._PAUSE_S", 0.05)
     monkeypatch.setattr("atlasweave.reviewing.session._TICK_S", 0.05)
+    servers = []
     with ExitStack() as stack:
 
         def serve(scans=scan_folder, folder=out, library=quick_library, port=0):
             server = atlasweave.review(library, scans, folder, port=port, browser=False)
+            servers.append(server)
             return stack.enter_context(server)
 
         yield serve
+    assert not [problem for server in servers for problem in server.problems]
 
 
 @pytest.fixture

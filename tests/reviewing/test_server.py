@@ -216,6 +216,12 @@ def test_a_stroke_survives_a_segment_that_is_about_to_publish(
     assert np.count_nonzero(labels_in(out) != labels) == 5
 
 
+def test_another_run_leaves_the_servers_unfinished_files(server, out, quick_library, scan_folder):
+    with atomic.staging(out) as draft:
+        atlasweave.segment(quick_library, scan_folder, out)
+        assert draft.exists()
+
+
 def test_a_stroke_waits_while_files_are_moved_in(client, out):
     client.get("scan", name=NAME)
     with ThreadPoolExecutor(1) as pool:

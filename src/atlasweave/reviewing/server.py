@@ -49,8 +49,8 @@ class ReviewServer:
         )
         self._server = uvicorn.Server(config)
         self._thread = Thread(target=self._server.run, args=([listener],), daemon=True)
-        self._thread.start()
         session.start()
+        self._thread.start()
 
     @property
     def problems(self) -> tuple[str, ...]:

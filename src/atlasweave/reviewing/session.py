@@ -3,7 +3,7 @@
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from threading import Event, Lock, Thread
@@ -14,6 +14,7 @@ from atlasweave.api.common import working
 from atlasweave.api.libraries import opened_library
 from atlasweave.formats.scans import ReadOptions
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
+from atlasweave.results.folder import output_folder
 from atlasweave.results.records import record_name
 from atlasweave.results.scan_files import LABELS_ENDING, scan_group
 from atlasweave.results.verdicts import (
@@ -73,12 +74,14 @@ class Session:
         self._recent_lock, self._verdict_lock = Lock(), Lock()
         self._next: str | None = None
         self._preloading = Lock()
-        self._closing = Event()
+        self._closing, self._held = Event(), ExitStack()
         self._upkeep = Thread(target=self._keep_up, daemon=True)
         self._stale_overview = Event()
         self._refresh_rows()
 
     def start(self) -> None:
+        # Otherwise another run would clear our unfinished files away, as those of a killed one.
+        self._held.enter_context(output_folder(self.folder))
         self._upkeep.start()
 
     def close(self) -> None:
@@ -86,8 +89,9 @@ class Session:
         self._closing.set()
         self.tasks.stop()
         self._upkeep.join()
-        self.propagate()
-        self._write_overview()
+        with self._held:
+            self.propagate()
+            self._write_overview()
 
     def view(self, name: str) -> View:
         request = self._request(name)
