@@ -89,6 +89,8 @@ class Session:
         self._closing.set()
         self.tasks.stop()
         self._upkeep.join()
+        if "" in self.problems:  # a spreadsheet may have let go of a table by now
+            self._stale_overview.set()
         with self._held:
             self.propagate()
             self._write_overview()
