@@ -50,15 +50,25 @@ def with_worst_slices_corrected(found, truth, label, axis):
 
 
 def errors_around_refining(scan_file, result, truth_file):
-    """For each structure in turn, its wrong voxels after the edit and after refining."""
+    """For each structure in turn, after the edit and after refining: its wrong voxels.
+
+    Then comes the largest share of its true volume by which any other structure got worse.
+    """
     scan, found, truth = on_grid(scan_file, result, truth_file)
     axis = next(axis for axis in range(3) if truth.shape[axis] >= FEWEST_SLICES)
-    rows = []
+    rows, sizes = [], np.bincount(truth.ravel())
     for label in label_ids(truth).tolist():
         edited = with_worst_slices_corrected(found, truth, label, axis)
         refined = spread_corrections(scan, found, edited).labels
         errors = [int(((each == label) != (truth == label)).sum()) for each in (edited, refined)]
-        rows.append([label, *errors])
+        changed = refined != edited
+        old, new, true = edited[changed], refined[changed], truth[changed]
+        harms = [
+            (((new == n) != (true == n)).sum() - ((old == n) != (true == n)).sum()) / sizes[n]
+            for n in np.flatnonzero(sizes)
+            if n not in (0, label)
+        ]
+        rows.append([*errors, max(harms, default=0)])
     return rows
 
 
@@ -77,11 +87,12 @@ def refining(given, name):
         )
         for scan in scans_in(given.data / name / "imagesTs")
     ]
-    every = np.array([row[1:] for rows in scans for row in rows if row[1]])
-    worst = np.array([max(row[1:] for row in rows) for rows in scans])
+    every = np.array([row for rows in scans for row in rows if row[0]])
+    worst = np.array([max(rows) for rows in scans])
     shares = 1 - every[:, 1] / every[:, 0]
     pooled = 1 - every[:, 1].sum() / every[:, 0].sum()
-    return [pooled, np.median(shares), np.mean(1 - worst[:, 1] / worst[:, 0]), np.mean(shares < 0)]
+    gains = pooled, np.median(shares), np.mean(1 - worst[:, 1] / worst[:, 0])
+    return [*gains, np.mean(shares < 0), max(-shares.min(), 0), max(every[:, 2].max(), 0)]
 
 
 def command_times(given, name):
@@ -169,7 +180,10 @@ def self_training(given, name):
 PARTS = {
     "refine": (
         "Share of a structure's remaining error that `refine` removes",
-        ["All voxels", "Median structure", "Each scan's worst structure", "Structures made worse"],
+        [
+            *("All voxels", "Median structure", "Each scan's worst structure"),
+            *("Structures made worse", "By at most", "Most harm to another"),
+        ],
         refining,
         ["abdomen", "headneck", "hippocampus"],
     ),

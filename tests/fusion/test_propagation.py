@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy.spatial.distance import cdist
 
+from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.fusion.propagation.corrections import spread_corrections
 from atlasweave.fusion.propagation.regression import Regression, covariance
 from atlasweave.image.grid import Grid
@@ -85,3 +86,20 @@ def test_one_voxel_changes_little_else(image):
     refined = spread_corrections(Scan(image, SCAN.grid), BALL, edited).labels
     assert (refined[20, 20, 20], refined[0, 0, 0]) == (0, 1)
     assert (refined != edited).sum() < 30
+
+
+@pytest.mark.parametrize("half_width", [1, 2, 4])
+def test_a_wide_stroke_spares_the_structures_that_it_crosses(half_width):
+    ((scan, truth),) = phantom_cohort(1, size=32)
+    x, y, z = np.argwhere(truth.voxels == 8).mean(axis=0).round().astype(int)
+    edited = truth.voxels.copy()
+    edited[x - 7 : x + 8, y - half_width : y + half_width + 1, z] = 1
+    refined = spread_corrections(scan, truth.voxels, edited).labels
+    assert np.array_equal(refined[edited > 1], edited[edited > 1])
+
+
+def test_a_thin_structure_is_not_worn_away_far_from_an_edit():
+    vessel = np.broadcast_to((abs(Y + 0.5) < 1) & (abs(X + 0.5) < 1), BALL.shape).astype(np.uint8)
+    edited = corrected(vessel, 0 * vessel, 0, [20])
+    refined = spread_corrections(Scan(IMAGE * 0 + vessel, SCAN.grid), vessel, edited).labels
+    assert np.array_equal(refined[:15], vessel[:15])

@@ -41,6 +41,10 @@ _MARGIN_POWER = 0.15
 """A known voxel's score must reach its depth in the corrected slice, to this power."""
 _USUAL_THICKNESS, _THICKNESS_POWER = 4, 0.6
 """A thick error reaches further than a thin one, so kernels widen with its depth in pixels."""
+_LEAST_PRIOR = 0.3
+"""Smoothing would wear a thin structure away, so every voxel starts this far on its own side."""
+_CAUTION = 0.4
+"""The further evidence that a change needs, at one error's thickness from an edit of its kind."""
 _REACH = 30
 """Pixels from the edits' bounding box, beyond which nothing changes."""
 
@@ -58,10 +62,12 @@ def spread_corrections(
     """Redraw the labels around the edits that made `after` of `before`.
 
     The edited voxels and the `known` ones keep their labels. Elsewhere, a label gives way to
-    another only if it did so somewhere in the edits.
+    another only if it did so somewhere in the edits. A voxel passes between two structures only
+    if the scores of both say so.
     """
-    edited = before != after
-    labels, vouched = interpret(scan, before, after)
+    edits = interpret(scan, before, after)
+    labels, vouched, edited = edits.labels, edits.known, edits.corrected
+    before = np.where(edited, before, after)
     if known is not None:
         np.copyto(labels, after, where=known)
         vouched |= known
@@ -71,15 +77,17 @@ def spread_corrections(
     redraw = partial(_redrawn, scan, before, labels, vouched)
     changes = dict(zip(structures, thread_map(redraw, structures), strict=True))
     result, best = labels.copy(), np.zeros(labels.shape, np.float32)
+    is_free = labels == 0
     for label, (box, scores) in changes.items():
         if (was := old == label).any():
             lost = np.argwhere(scores < 0) + [span.start for span in box]
             _, nearest = KDTree(places[was] * scan.grid.spacing_mm).query(
                 lost * scan.grid.spacing_mm
             )
-            result[tuple(lost.T)] = new[was][nearest]
+            is_free[tuple(lost.T)] = True
+            result[tuple(lost[new[was][nearest] == 0].T)] = 0
     for label, (box, scores) in changes.items():
-        gained = (scores > best[box]) & np.isin(labels[box], old[new == label])
+        gained = (scores > best[box]) & is_free[box] & np.isin(labels[box], old[new == label])
         result[box][gained], best[box][gained] = label, scores[gained]
     return Refinement(result, vouched)
 
@@ -110,8 +118,16 @@ def _redrawn(
         scales, features.at(samples), margins - prior.take(samples), is_inside, noise=_NOISE
     )
 
+    erased, painted = (KDTree(np.argwhere(m) * spacing) for m in (was > is_now, was < is_now))
+
     def score(voxels: np.ndarray) -> np.ndarray:
-        return prior.take(voxels) + shift(features.at(voxels))
+        rows, inside = features.at(voxels), is_now.take(voxels)
+        to_edit = np.empty(len(voxels))
+        for edits, chosen in (erased, inside), (painted, ~inside):
+            to_edit[chosen], _ = edits.query(rows[chosen, :3])
+        sides = np.where(inside, 1, -1)
+        inertia = np.maximum(sides * prior.take(voxels), _LEAST_PRIOR)
+        return sides * (inertia + _CAUTION * np.sqrt(to_edit / thickness)) + shift(rows)
 
     start = surface(is_now) | surface(was != is_now)
     return box, moved(is_now, score, start, ~known & np.isfinite(scan.voxels[box]))

@@ -1,6 +1,7 @@
 """What a person meant by an edit: which slices they corrected, and where they only scribbled."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 from scipy import ndimage
@@ -8,7 +9,7 @@ from scipy import ndimage
 from atlasweave.fusion.geodesic import euclidean_distance, geodesic_distance
 from atlasweave.fusion.propagation.outline import SURROUNDINGS, pixel_mm
 from atlasweave.image.filters import gaussian
-from atlasweave.image.grid import Box
+from atlasweave.image.grid import Box, bounding_box
 from atlasweave.image.volumes import Scan
 
 _OPEN_SHARE = 0.75
@@ -19,17 +20,25 @@ _EDGE_CONTRAST = 1.0
 """In standard deviations. A stroke with this much to either side is a thin structure's outline."""
 _STROKE_REACH, _LONGEST_REACH = 0.75, 20
 """A share of the stroke's length, and pixels."""
+_CROSSED_SHARE = 0.5
+"""Of what a patch of paint covers most. A structure of which it covers less was only crossed."""
 _GAMMA = 3
 """The pixels of path that a change of one standard deviation is worth."""
 _TISSUE_DEVIATIONS = 2.5
 """What lies this near to a stroke's median intensity is the same tissue."""
 
 
-def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The labels with each stroke grown into its tissue, and the voxels that are vouched for.
+@dataclass(frozen=True, eq=False)
+class Edits:
+    labels: np.ndarray
+    """With each stroke grown into its tissue."""
+    known: np.ndarray
+    """What is vouched for: on a corrected slice, the edited structures and their surroundings."""
+    corrected: np.ndarray
+    """The edited voxels that say where an outline belongs."""
 
-    On a corrected slice, those are the edited structures and their surroundings.
-    """
+
+def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> Edits:
     edited = before != after
     labels, known = after.copy(), edited.copy()
     spacing = scan.grid.spacing_mm / pixel_mm(scan.grid)
@@ -56,10 +65,27 @@ def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> tuple[np.nda
             reach_mm = min(_STROKE_REACH * length_mm, _LONGEST_REACH * pixel_mm(scan.grid))
             around = scan.grid.grow(box, reach_mm)
             stroke = pieces[around] == number
-            covered = np.isin(before[around], before[around][stroke])
+            values, counts = np.unique(before[around][stroke], return_counts=True)
+            covered = before[around] == values[counts.argmax()]
             tissue = _grown(scan.crop(around), stroke, covered, reach_mm)
             labels[around][tissue & covered & ~known[around]] = label
-    return labels, known
+    return Edits(labels, known, edited & ~strokes & ~_crossed(before, after))
+
+
+def _crossed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """The edited voxels of structures that were merely in the way of another's brush."""
+    result, edited = np.zeros(before.shape, bool), before != after
+    for label in np.setdiff1d(after[edited & (before > 0)], 0):
+        painted = edited & (after == label)
+        box = bounding_box(painted) or ()
+        pieces, _ = ndimage.label(painted[box], np.ones((3, 3, 3)))
+        for number, inner in enumerate(ndimage.find_objects(pieces), 1):
+            piece = pieces[inner] == number
+            old = before[box][inner][piece]
+            values, counts = np.unique(old, return_counts=True)
+            minor = values[(values > 0) & (counts < _CROSSED_SHARE * counts.max())]
+            result[box][inner][piece] = np.isin(old, minor)
+    return result
 
 
 def _edited_slices(edited: np.ndarray) -> Iterator[tuple[Box, np.ndarray]]:
