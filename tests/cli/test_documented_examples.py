@@ -30,6 +30,7 @@ def user_folder(phantom_dataset, phantom_library, tmp_path, monkeypatch):
                 phantom_dataset / f"{kind}Ts/phantom0{number}.nii.gz", f"{folder}/{name}.nii.gz"
             )
     shutil.copy(phantom_dataset / "dataset.json", "dataset")
+    shutil.copytree("dataset", "first", ignore=shutil.ignore_patterns("phantom0[1-9]*"))
     shutil.copytree(phantom_library, "library")  # so `build` has only to resume
     return tmp_path
 

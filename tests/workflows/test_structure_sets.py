@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import highdicom
@@ -20,12 +21,15 @@ import atlasweave
 from atlasweave import InputError, cli
 from atlasweave.formats.datasets.cases import load_case, open_dataset
 from atlasweave.formats.datasets.lookalikes import lookalikes
-from atlasweave.formats.dicom.writing import write_rtstruct
+from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import find_scans, read_scan
 from atlasweave.formats.structures import read_itksnap_labels
-from atlasweave.formats.writing import mask_names
+from atlasweave.formats.writing import mask_names, write_labels
 from atlasweave.image.volumes import Structure
+from atlasweave.library.library import Learned
+from atlasweave.library.store import open_library
+from atlasweave.library.summary import summarise
 
 SHAPE = 20, 18, 8
 VOXEL_ML = abs(np.linalg.det(AFFINE[:3, :3])) / 1000
@@ -322,3 +326,50 @@ def test_masks_get_names_that_are_safe_and_apart():
     files = mask_names([Structure(n, name) for n, name in enumerate(names, 1)])
     assert files[:4] == ["1#..%2Fx.nii.gz", "a%3Ab.nii.gz", "3#Lung.nii.gz", "4#lung.nii.gz"]
     assert len(files[4].encode()) < 200
+
+
+@pytest.mark.parametrize("kind", ["seg.nrrd", "dicom-seg", "rtstruct"])
+@pytest.mark.parametrize("spreads", [False, True])
+def test_a_new_overlap_outlasts_refine_and_add(spreads, kind, library, tmp_path):
+    out, folder = tmp_path / "out", tmp_path / "ct"
+    save_series(folder, voxels(7), number=7)
+    atlasweave.segment(library, folder, out, formats=kind)
+    edited = ORGANS | {"LV": LV | box((1, 9), (5, 9), (3, 4))}
+    if spreads:
+        edited["Lung_L"] = LUNG & ~box((0, 20), (0, 18), (3, 4))
+    scan, (file,) = read_scan(folder), (out / kind).iterdir()
+    loaded = read_labels(save_masks(tmp_path / "edited", edited), on=scan)
+    write = {"dicom-seg": write_dicom_seg, "rtstruct": write_rtstruct}.get(kind, write_labels)
+    write(file, loaded.labels, scan, loaded.structures)
+    saved = file.read_bytes()
+
+    (result,) = atlasweave.refine(library, folder, out)
+    assert result.status == "refined"
+    assert [path.read_bytes() for path in (out / "before-refine").iterdir()] == [saved]
+    masks = masks_of(read_labels(file, on=scan))
+    assert masks.keys() == ORGANS.keys()
+    np.testing.assert_array_equal(masks["LV"][:, :, 3], edited["LV"][:, :, 3])
+    assert (masks["Lung_L"] != edited["Lung_L"]).any() == spreads
+    assert volumes(out) == in_ml(masks)
+
+    added = atlasweave.add(library, folder, out / "ct.nii.gz", name="0")
+    assert [structure.name for structure in added.structures] == list(ORGANS)
+    (again,) = atlasweave.segment(library, folder)  # the stand-in copies the first atlas
+    assert_masks({name: again.mask(name) for name in masks}, masks)
+
+
+def test_add_keeps_to_the_structures_that_were_chosen(library, tmp_path):
+    chosen = atlasweave.build(tmp_path / "set", tmp_path / "chosen", structures=["Heart", "LV"])
+    atlasweave.rename(chosen, "LV", "ventricle")
+    for number, choice in enumerate([(), (), ["Heart", "Lung_L"]]):
+        image, masks = (voxels(5 + number), AFFINE), tmp_path / "set/labels/a0"
+        added = atlasweave.add(chosen, image, masks, name=f"b{number}", structures=choice)
+        assert [s.name for s in added.structures] == ["Heart", "ventricle", *choice[1:]]
+
+
+def test_expected_dice_covers_all_parts_of_a_structure(library):
+    opened = open_library(library.path)
+    scores = {v: 0.5 if v == library.structures[1].id else 0.9 for v in opened.atlases[0].ids}
+    info = summarise(library.path, replace(opened, learned=Learned({}, {"a0": scores})))
+    heart = 0.9 - 0.4 * LV.sum() / HEART.sum()
+    assert [s.expected_dice for s in info.structures] == pytest.approx([heart, 0.5, 0.9])

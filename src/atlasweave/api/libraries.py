@@ -67,6 +67,7 @@ def build(
     output: PathLike,
     *,
     unlabelled: Scans | None = None,
+    mirror: bool = False,
     names: Mapping[int, str] | None = None,
     structures: Structures = (),
     overwrite: bool = False,
@@ -88,6 +89,8 @@ def build(
         The library's folder.
     unlabelled
         Scans without labels, as `segment` takes them, to learn from too.
+    mirror
+        Also use each atlas mirrored, with its left and right structures exchanged.
     names
         Structures' names by label id, in place of those that the data set gives.
     structures
@@ -119,6 +122,7 @@ def build(
             options=options,
             named=named,
             unlabelled=partial(_unlabelled_requests, unlabelled, options),
+            mirror=mirror,
             seed=seed,
             overwrite=overwrite,
             warn=notes.extend,

@@ -41,6 +41,9 @@ def build(
         list[Path] | None,
         Option("--unlabelled", metavar="SCANS", help="Also learn from these. May be repeated."),
     ] = None,
+    mirror: Annotated[
+        bool, Option("--mirror", help="Also use each atlas with left and right exchanged.")
+    ] = False,
     structures: o.Structures = None,
     overwrite: Annotated[
         bool, Option("--overwrite", help="Learn again, and drop all that DATASET lacks.")
@@ -53,6 +56,7 @@ def build(
             dataset,
             output,
             unlabelled=unlabelled or None,
+            mirror=mirror,
             structures=structures or (),
             overwrite=overwrite,
             **shared,
@@ -123,6 +127,8 @@ def info(library: o.Library, **shared: Any) -> None:
 def _describe(library: LibraryInfo) -> None:
     count, settings = len(library.atlases), library.settings
     say(f"{library.path}: {counted(count, 'atlas', 'atlases')}: {', '.join(library.atlases)}")
+    if library.mirror:
+        say("Each is also used mirrored, with left and right exchanged.")
     if library.channels != ("",):
         say(f"Channels: {', '.join(filter(None, library.channels)) or len(library.channels)}")
     window = settings.hounsfield_window

@@ -13,6 +13,7 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})")
 _WORD = re.compile(r"[lr]\d+|\d+|[^\W\d_]+|-$|[^\w\s.,:;()\[\]{}\"-]")
 """L1 is a vertebra, and no side. Signs such as + and % are words, since they carry meaning."""
 _SIDES = {"l": "left", "lt": "left", "left": "left", "r": "right", "rt": "right", "right": "right"}
+_OPPOSITES = {"l": "r", "r": "l", "lt": "rt", "rt": "lt", "left": "right", "right": "left"}
 _JOINED_SIDE = re.compile(r"^(left|right)|(left|right)$")
 _DECORATIONS = frozenset(
     ("mask", "seg", "segm", "segmentation", "label", "labels", "labelmap", "roi", "contour", "gt")
@@ -33,6 +34,20 @@ def side_and_words(name: str) -> tuple[str, list[str]]:
     sides = [word for word in words if word in _SIDES]
     side = _SIDES[sides[0]] if len(sides) == 1 else ""
     return side, [word for word in words if not (side and word in _SIDES)]
+
+
+def on_other_side(name: str) -> str | None:
+    """`Kidney_R` for `Kidney_L`, in the same spelling. None unless the name has one side."""
+    side, _, rest = undecorated(name).partition(" ")
+    if side not in _OPPOSITES or _JOINED_SIDE.search(rest):
+        return None
+    for match in re.finditer("left|right|lt|rt|l|r", name, re.IGNORECASE):
+        other = _OPPOSITES[(word := match[0]).lower()]
+        other = other.upper() if word.isupper() else other.title() if word.istitle() else other
+        candidate = name[: match.start()] + other + name[match.end() :]
+        if undecorated(candidate) == f"{_OPPOSITES[side]} {rest}":
+            return candidate
+    return None
 
 
 def undecorated(name: str) -> str:

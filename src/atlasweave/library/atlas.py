@@ -2,7 +2,7 @@
 
 import shutil
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -68,6 +68,8 @@ class Atlas:
     """Whether it came by `add`, so that the library's data set may not hold it."""
     axis_order: AxisOrder = field(default_factory=AxisOrder)
     """What makes its anatomy lie like the other atlases', where its header does not."""
+    exchanged: Mapping[int, int] | None = None
+    """For a mirror image, what the stored label values that lie on one side become."""
     _stored: dict[str, dict[str, StoredArray]] = field(default_factory=dict, init=False, repr=False)
     _unsaved: dict[str, Arrays] = field(default_factory=dict, init=False, repr=False)
     _locks: dict[str, Lock] = field(default_factory=dict, init=False, repr=False)
@@ -75,7 +77,7 @@ class Atlas:
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets the atlas's address, and reads the rest from the shared disk."""
         fields = self.structure_ids, self.subject, self.labelled_by, self.added, self.axis_order
-        return Atlas, (self.name, self.folder.absolute(), *fields)
+        return Atlas, (self.name, self.folder.absolute(), *fields, self.exchanged)
 
     @staticmethod
     def write(folder: Path, scan: Scan, labels: Annotation | LabelMap) -> None:
@@ -151,12 +153,15 @@ class Atlas:
     @property
     def ids(self) -> tuple[int, ...]:
         """The user's label values that occur in this atlas."""
-        return self._description.ids[1:]
+        return self._as_seen(self._description.ids[1:])
 
     @property
     def absent_ids(self) -> tuple[int, ...]:
         """The structures that were looked for, and are not there."""
-        return self._description.absent_ids
+        return self._as_seen(self._description.absent_ids)
+
+    def _as_seen(self, values: tuple[int, ...]) -> tuple[int, ...]:
+        return tuple((self.exchanged or {}).get(value, value) for value in values)
 
     @cached_property
     def indices(self) -> tuple[int, ...]:
@@ -178,7 +183,7 @@ class Atlas:
 
     def annotation(self) -> Annotation:
         """The user's label values, likewise."""
-        values = np.array(self._description.ids, np.min_scalar_type(max(self._description.ids)))
+        values = np.array((0, *self.ids), np.min_scalar_type(max(self.ids, default=0)))
         labels = LabelMap(values[self._original("labels")], self.orientation.grid)
         return Annotation(labels, self.annotated(), self.absent_ids)
 

@@ -17,6 +17,7 @@ from atlasweave.image.volumes import Scan, Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import ATLASES, FINGERPRINTS, AtlasEntry
+from atlasweave.library.mirrors import unmirrored
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.hashes import fingerprint
 from atlasweave.runtime.json_files import decoded, encoded
@@ -54,7 +55,7 @@ def store_atlas(library: Path, scan: Scan, annotation: Annotation) -> Path:
 def mark_as_used(library: Library) -> None:
     """Keep the atlases' folders from deletion, and write into each who it is."""
     sharing = defaultdict(list)
-    for atlas in library.atlases:
+    for atlas in unmirrored(library.atlases):
         sharing[atlas.folder].append(atlas)
     for folder, atlases in sharing.items():
         values = {*atlases[0].ids, *atlases[0].absent_ids}

@@ -67,12 +67,19 @@ class Manifest(_Header, frozen=True, kw_only=True):
     atlases: Annotated[tuple[AtlasEntry, ...], Meta(min_length=1)]
     learned: Fingerprint
     atlas_dice: dict[str, dict[int, float]]
+    mirror: dict[int, int] | None = None
+    """If the atlases are also used mirrored, the label values that change, and into what."""
+    is_chosen: bool = False
+    """Whether the data set had further structures, or might have had, that were not wanted."""
 
     def __post_init__(self) -> None:
         names, ids = [entry.name for entry in self.atlases], [s.id for s in self.structures]
         for kind, values in ("atlas name", names), ("structure id", ids):
             if repeated := [value for value, count in Counter(values).items() if count > 1]:
                 raise ValueError(f"The {kind} {repeated[0]} occurs twice")
+        exchanged = self.mirror or {}
+        if unknown := {*exchanged, *exchanged.values()} - set(label_values(self.structures)):
+            raise ValueError(f"The mirrored label {min(unknown)} belongs to no structure")
         for structure in self.structures:
             if not all(0 <= part <= 255 for part in structure.colour or ()):
                 raise ValueError(f"The colour of {structure.name} lies outside 0 to 255")

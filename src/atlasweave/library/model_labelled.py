@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from atlasweave.formats.datasets.checks import fingerprint
+from atlasweave.image.annotation import label_values
 from atlasweave.image.volumes import Scan
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
@@ -39,8 +40,8 @@ def capped_confidence(library: Library, confidence: Mapping[int, float]) -> Mapp
     if not by_model(library.atlases):
         return confidence
     scores, capped = library.learned.atlas_dice.values(), {}
-    for index, structure in library.labelled.items():
-        measured = [dice[structure.id] for dice in scores if structure.id in dice]
+    for index, value in enumerate(label_values(library.structures), 1):
+        measured = [dice[value] for dice in scores if value in dice]
         if measured and index in confidence:
             capped[index] = min(confidence[index], float(np.mean(measured)))
     return capped

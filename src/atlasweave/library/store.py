@@ -32,6 +32,7 @@ from atlasweave.library.manifest import (
     is_library,
     read_manifest,
 )
+from atlasweave.library.mirrors import exchanged_in, unmirrored, with_mirror_images
 from atlasweave.library.settings import Settings
 from atlasweave.runtime.atomic import published, unfinished_in
 from atlasweave.runtime.errors import InputError
@@ -52,6 +53,7 @@ class _Conditions(Struct):
 
     settings: dict[str, Any]
     label_values: tuple[int, ...]
+    mirror: dict[int, int] | None = None
 
 
 def open_library(folder: Path) -> Library:
@@ -61,7 +63,9 @@ def open_library(folder: Path) -> Library:
     atlases = manifest.stored_atlases(folder)
     for atlas in atlases:
         atlas.verify()
-    return Library(atlases, manifest.structures, settings, learned)
+    return Library(
+        with_mirror_images(atlases, manifest.mirror), manifest.structures, settings, learned
+    )
 
 
 def read_learned(folder: Path, manifest: Manifest) -> tuple[Settings, Learned]:
@@ -118,23 +122,32 @@ def writing(folder: Path, *, create: bool = False) -> Iterator[None]:
         raise
 
 
-def publish(folder: Path, library: Library, edition: int, earlier: Iterable[Atlas] = ()) -> None:
+def publish(
+    folder: Path,
+    library: Library,
+    edition: int,
+    earlier: Iterable[Atlas] = (),
+    *,
+    is_chosen: bool = False,
+) -> None:
     """Make `library`, whose atlases are stored there, the folder's contents. Needs `writing`.
 
     Those of the `earlier` atlases that it lacks are deleted. No other atlas ever is.
     """
     settings = decoded(encoded(library.settings), dict[str, Any])
+    mirror = exchanged_in(library.atlases)
+    conditions = _Conditions(settings, label_values(library.structures), mirror)
     manifest = Manifest(
         FORMAT_VERSION,
         written_by=__version__,
         edition=edition,
         structures=library.structures,
         settings=settings,
-        atlases=tuple(map(AtlasEntry.of, library.atlases)),
-        learned=_store_learned(
-            folder, library.learned, _Conditions(settings, label_values(library.structures))
-        ),
+        atlases=tuple(map(AtlasEntry.of, unmirrored(library.atlases))),
+        learned=_store_learned(folder, library.learned, conditions),
         atlas_dice=library.learned.atlas_dice,
+        mirror=mirror,
+        is_chosen=is_chosen,
     )
     mark_as_used(library)
     mark_as_unused({atlas.folder for atlas in earlier} - {a.folder for a in library.atlases})
@@ -184,6 +197,8 @@ def _edits(manifest: Manifest, conditions: _Conditions) -> list[str]:
     ]
     if label_values(manifest.structures) != conditions.label_values:
         edits.append("the structures' ids or their order were changed")
+    if manifest.mirror != conditions.mirror:
+        edits.append("the entry `mirror` was changed")
     return edits
 
 

@@ -30,14 +30,16 @@ class Predecessor:
     unlisted_atlases: tuple[Atlas, ...]
     """Those that only their own folders know of, as the manifest was damaged, lost or edited."""
     structures: tuple[Structure, ...]
+    is_mirrored: bool
 
     @classmethod
     def of(cls, folder: Path) -> Predecessor:
         atlases: tuple[Atlas, ...] = ()
         structures: dict[int, Structure] = {}
+        is_mirrored = False
         with suppress(ManifestError):
             manifest = read_manifest(folder)
-            atlases = manifest.stored_atlases(folder)
+            atlases, is_mirrored = manifest.stored_atlases(folder), manifest.mirror is not None
             structures = {structure.id: structure for structure in manifest.structures}
         listed_folders, unlisted = {atlas.folder for atlas in atlases}, []
         for path, identity in identities(folder).items():
@@ -46,7 +48,7 @@ class Predecessor:
                 structures = {s.id: s for s in identity.structures} | structures
             elif not atlases:  # beside a whole manifest of format 1, it was removed by the user
                 unlisted.append(_nameless(path).atlas(folder, ()))
-        return cls(folder, atlases, tuple(unlisted), tuple(structures.values()))
+        return cls(folder, atlases, tuple(unlisted), tuple(structures.values()), is_mirrored)
 
     def without_model_labelled(self) -> Predecessor:
         """Those are nobody's work, so no build has to keep them."""

@@ -1,14 +1,16 @@
 """What a library holds, and how well it labels its own atlases."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from atlasweave.formats.files import listed
-from atlasweave.library.atlas import channel_names
+from atlasweave.image.volumes import Structure
+from atlasweave.library.atlas import Arrays, Atlas, channel_names
 from atlasweave.library.library import Library
+from atlasweave.library.mirrors import exchanged_in, unmirrored
 from atlasweave.library.model_labelled import by_model
 from atlasweave.library.settings import Settings
 
@@ -44,39 +46,70 @@ class LibraryInfo:
     """Warnings, in the user's words."""
     channels: tuple[str, ...] = ("",)
     """The name of each channel that a scan needs, or "" if it has none."""
+    mirror: bool = False
+    """Whether each atlas is also used mirrored."""
 
     def __fspath__(self) -> str:
         return str(self.path)
 
 
 def summarise(path: Path, library: Library, notes: tuple[str, ...] = ()) -> LibraryInfo:
-    structures = []
+    structures, atlases = [], unmirrored(library.atlases)
+    exchanged = exchanged_in(library.atlases)
+    atlas_dice = {
+        atlas.name: _whole_dice(atlas, library.structures, scores)
+        for atlas in library.atlases
+        if (scores := library.learned.atlas_dice.get(atlas.name))
+    }
     for structure in library.labelled.values():
-        dice = {
-            name: scores[structure.id]
-            for name, scores in library.learned.atlas_dice.items()
-            if np.isfinite(scores.get(structure.id, np.nan))
-        }
+        dice = {name: s[structure.id] for name, s in atlas_dice.items() if structure.id in s}
+        sides = structure.values | {(exchanged or {}).get(v, v) for v in structure.values}
         values = list(dice.values())
         structures.append(
             StructureInfo(
                 structure.id,
                 structure.name,
-                tuple(a.name for a in library.atlases if structure.values.isdisjoint(a.ids)),
+                tuple(a.name for a in atlases if sides.isdisjoint(a.ids)),
                 float(np.mean(values)) if dice else None,
                 (min(values), max(values)) if dice else None,
                 outliers(dice),
             )
         )
-    names = tuple(atlas.name for atlas in library.atlases)
-    notes += _disagreements(library.learned.atlas_dice, structures)
-    if count := len(by_model(library.atlases)):
+    names = tuple(atlas.name for atlas in atlases)
+    notes += _disagreements(atlas_dice, structures)
+    if count := len(by_model(atlases)):
         notes += (
             f"{count} of the atlases are model-labelled. Expected Dice is from before they joined.",
         )
     return LibraryInfo(
-        path, names, tuple(structures), library.settings, notes, channel_names(library.atlases)
+        path,
+        names,
+        tuple(structures),
+        library.settings,
+        notes,
+        channel_names(atlases),
+        exchanged is not None,
     )
+
+
+def _whole_dice(
+    atlas: Atlas, structures: Sequence[Structure], scores: Mapping[int, float]
+) -> dict[int, float]:
+    """From scores by label value to those by id. Parts count by their volumes in the atlas."""
+
+    def measure() -> Arrays:
+        return {"sizes": np.bincount(atlas.labels().voxels.ravel())}
+
+    dice = {}
+    for structure in structures:
+        parts = [value for value in structure.values if np.isfinite(scores.get(value, np.nan))]
+        if len(parts) == 1:
+            dice[structure.id] = scores[parts[0]]
+        elif parts := [value for value in parts if value in atlas.ids]:
+            sizes = atlas.derived("sizes", 1, measure)["sizes"]
+            weights = [sizes[atlas.structure_ids.index(value) + 1] for value in parts]
+            dice[structure.id] = float(np.average([scores[v] for v in parts], weights=weights))
+    return dice
 
 
 def outliers(dice: Mapping[str, float]) -> dict[str, float]:

@@ -9,9 +9,10 @@ from pathlib import Path
 from atlasweave.formats.datasets.descriptions import description_in
 from atlasweave.formats.datasets.layouts import cases_in_folders
 from atlasweave.formats.datasets.structure_lists import declaration_in
-from atlasweave.formats.files import Refusal, listed, volume_files
+from atlasweave.formats.files import Refusal, listed, name_of, volume_files
+from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.scans import ReadOptions, Source, find_scans, series_below
-from atlasweave.formats.structures import ignore_id
+from atlasweave.formats.structures import ignore_id, structures_having
 from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import CHECKSUMS
 from atlasweave.results.corrections import edited_files, with_resaved
@@ -38,6 +39,18 @@ class Addition:
                 if description_in(folder := self.labels.absolute().parent.parent):
                     declared = declaration_in(folder).structures
         return tuple(each for each in declared if each.id == ignore_id(declared))
+
+    def with_result_structures(self, known: tuple[Structure, ...]) -> tuple[Structure, ...]:
+        """If the label map is a corrected result, only its record explains its new values."""
+        if not isinstance(self.labels, Path):
+            return known
+        folders, name = self.labels.absolute().parents[:2], name_of(self.labels)
+        record = next(filter(None, (read_record(folder, name) for folder in folders)), None)
+        described = [each.structure for each in record.structures] if record else []
+        names, taken = {s.id: (s.name, *s.aliases) for s in known}, combinations_of(known)
+        if any(s.id in taken and s.name not in names.get(s.id, ()) for s in described):
+            return known  # another library's numbering
+        return structures_having({s.id for s in described}, described, known)
 
 
 def are_folders_of_cases(images: Source, labels: Source) -> bool:

@@ -23,6 +23,7 @@ from atlasweave.formats.datasets.checks import (
 from atlasweave.formats.files import listed
 from atlasweave.formats.labels import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
+from atlasweave.formats.sides import exchanged_values, with_both_sides
 from atlasweave.formats.structures import merged_by_name, structures_for, structures_having
 from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.volumes import Structure
@@ -31,6 +32,7 @@ from atlasweave.library.configure import configure
 from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import FORMAT_VERSION, Manifest, read_manifest
+from atlasweave.library.mirrors import exchanged_in, unmirrored, with_mirror_images
 from atlasweave.library.model_labelled import by_model, with_scores
 from atlasweave.library.settings import Settings
 from atlasweave.library.store import open_library, publish, writing
@@ -57,6 +59,7 @@ def build_library(
     options: ReadOptions = DEFAULTS,
     named: Sequence[Structure] = (),
     unlabelled: Callable[[Sequence[Atlas]], Sequence[Request]] = lambda atlases: (),
+    mirror: bool = False,
     seed: int = 0,
     overwrite: bool = False,
     warn: Warn = list,
@@ -69,7 +72,10 @@ def build_library(
         predecessor = Predecessor.of(folder)
         if isinstance(cases, Dataset):
             atlases, structures = store_cases(cases, folder, options, warn=warn)
+            unused = (*named, *cases.structures, *cases.left_out)
+            is_chosen = cases.is_chosen or bool(cases.left_out)
         else:
+            unused, is_chosen = tuple(named), bool(options.structures)
             stored = [Atlas(name, store_case(folder, case), ()) for name, case in cases.items()]
             atlases, structures = gathered(
                 stored, [s for c in cases.values() for s in c.structures]
@@ -81,16 +87,26 @@ def build_library(
             earlier = predecessor.superseded()
         names = {structure.id: structure.name for structure in named}
         structures = tuple(replace(s, name=names.get(s.id, s.name)) for s in structures)
+        if mirror:
+            count, structures = len(structures), with_both_sides(structures, unused)
+            sides = structures[count:]
+            structures = structures[:count] + (
+                sides if overwrite else predecessor.with_earlier_names(sides)
+            )
+            if not exchanged_values(structures):
+                warn(["No structure's name has a side, so the mirror images keep all labels."])
+        elif predecessor.is_mirrored:
+            warn(["The atlases are no longer used mirrored. Pass --mirror to keep that."])
         scans = unlabelled(atlases)
-        library = assemble(atlases, structures, seed=seed, learned=False)
-        warn(likeness_notes(library.by_subject))
+        library = assemble(atlases, structures, mirror=mirror, seed=seed, learned=False)
+        warn(likeness_notes(map(unmirrored, library.by_subject)))
         reused = None if overwrite else _with_earlier_learning(folder, library)
         library = reused or _with_learning(library)
         if scans:
             library = _self_trained(library, folder, scans, options, warn)
         elif by_model(predecessor.listed_atlases):
             warn(["The model-labelled atlases were dropped. Pass --unlabelled to make new ones."])
-        return save(folder, library, earlier)
+        return save(folder, library, earlier, is_chosen=is_chosen)
 
 
 def opened_dataset(path: Path, options: ReadOptions = DEFAULTS) -> Dataset:
@@ -162,6 +178,7 @@ def assemble(
     atlases: Sequence[Atlas],
     structures: Sequence[Structure],
     *,
+    mirror: bool = False,
     seed: int = 0,
     settings: Settings | None = None,
     prepared: bool = True,
@@ -171,17 +188,26 @@ def assemble(
 
     `auto` needs it `prepared` and `learned`; other methods derive what they need as they go.
     """
+    if mirror:
+        structures = with_both_sides(structures)
+        atlases = [replace(atlas, structure_ids=label_values(structures)) for atlas in atlases]
     library = Library(tuple(atlases), tuple(structures), settings or configure(atlases, seed=seed))
     if prepared:
         require_shared(atlases[0].folder)
         library = auto.alike_in_pose(library)
-        spread("Preparing atlases", partial(_prepare, library), range(len(atlases)))
+    # Only now, since the search for poses would turn a mirror image back.
+    exchanged = exchanged_values(structures) if mirror else None
+    library = replace(library, atlases=with_mirror_images(library.atlases, exchanged))
+    if prepared:
+        spread("Preparing atlases", partial(_prepare, library), range(len(library.atlases)))
     return _with_learning(library) if learned else library
 
 
-def save(folder: Path, library: Library, earlier: Iterable[Atlas] = ()) -> Library:
+def save(
+    folder: Path, library: Library, earlier: Iterable[Atlas] = (), *, is_chosen: bool
+) -> Library:
     """Publish a library in place of the `earlier` atlases, and read it back. Needs `writing`."""
-    publish(folder, library, EDITION, earlier)
+    publish(folder, library, EDITION, earlier, is_chosen=is_chosen)
     return open_library(folder)
 
 
@@ -235,15 +261,17 @@ def _self_trained(
     """Learn again, with the scans that a library labels without doubt as further atlases."""
     if not (further := model_labelled_atlases(library, folder, scans, options, warn)):
         return library
-    atlases, structures = gathered([*library.atlases, *further], (), first=library.structures)
-    larger = assemble(atlases, structures, settings=library.settings)
+    stored, mirror = unmirrored(library.atlases), exchanged_in(library.atlases) is not None
+    atlases, structures = gathered([*stored, *further], (), first=library.structures)
+    larger = assemble(atlases, structures, mirror=mirror, settings=library.settings)
     return with_scores(larger, library.learned.atlas_dice)
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:
     def inputs(library: Library) -> object:
         atlases = [
-            (a.name, a.fingerprint, a.subject, a.labelled_by, a.axis_order) for a in library.atlases
+            (a.name, a.fingerprint, a.subject, a.labelled_by, a.axis_order, a.ids)
+            for a in library.atlases
         ]
         return atlases, label_values(library.structures), library.settings
 

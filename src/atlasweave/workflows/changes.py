@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+from atlasweave.formats.choice import as_choice
 from atlasweave.formats.datasets.cases import load_pair
 from atlasweave.formats.files import listed, portable
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
@@ -14,6 +15,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import Manifest, read_manifest
+from atlasweave.library.mirrors import unmirrored
 from atlasweave.library.model_labelled import by_persons, giving_way, with_scores
 from atlasweave.library.store import LearnedArraysError, open_library, read_learned, writing
 from atlasweave.library.subjects import likeness_notes
@@ -36,7 +38,14 @@ def add_atlases(
         manifest = read_manifest(folder)
         atlases = {atlas.name: atlas for atlas in manifest.stored_atlases(folder)}
         known, added, notes, errors = manifest.structures, [], [], []
+        if manifest.is_chosen and not options.structures:
+            options = replace(options, structures=as_choice(known))
+            notes.append(
+                "Only the library's structures were read, as they were chosen. "
+                "To add another, name it and them with --structure."
+            )
         for addition in additions:
+            known = addition.with_result_structures(known)
             name = _stored_name(addition.name, atlases)
             try:
                 case = load_pair(
@@ -83,7 +92,8 @@ def rename_structure(folder: Path, old: str | int, name: str) -> Library:
     if not (name := one_line(name)):
         raise InputError("A structure's new name cannot be empty.")
     with writing(folder):
-        structures = read_manifest(folder).structures
+        manifest = read_manifest(folder)
+        structures = manifest.structures
         target = _structure_called(folder, structures, old)
         aliases = tuple(alias for alias in (*target.aliases, target.name) if alias != name)
         renamed = replace(target, name=name, aliases=aliases)
@@ -96,8 +106,9 @@ def rename_structure(folder: Path, old: str | int, name: str) -> Library:
                     "Choose another name, or rename that one first."
                 )
         update(folder)
-        structures = tuple(renamed if other is target else other for other in structures)
-        return save(folder, replace(open_library(folder), structures=structures))
+        library = open_library(folder)
+        structures = tuple(renamed if s.id == target.id else s for s in library.structures)
+        return save(folder, replace(library, structures=structures), is_chosen=manifest.is_chosen)
 
 
 def _novelties(library: Library, added: Sequence[Atlas], earlier_structures: int) -> list[str]:
@@ -108,13 +119,17 @@ def _novelties(library: Library, added: Sequence[Atlas], earlier_structures: int
         if new := [s.name for s in structures if not s.values.isdisjoint(atlas.ids)]:
             notes.append(f"{atlas.name} brings labels that are new to the library: {listed(new)}.")
         twins = [
-            a.name for a in library.atlases if a.folder == atlas.folder and a.name != atlas.name
+            a.name
+            for a in unmirrored(library.atlases)
+            if a.folder == atlas.folder and a.name != atlas.name
         ]
         if twins:
             notes.append(
                 f"{atlas.name} is the same as atlas {twins[0]}, and so counts twice in votes."
             )
-    groups = (group for group in library.by_subject if names & {atlas.name for atlas in group})
+    groups = (
+        unmirrored(group) for group in library.by_subject if names & {atlas.name for atlas in group}
+    )
     return [*notes, *likeness_notes(groups)]
 
 
@@ -149,6 +164,7 @@ def _with_atlases(
             settings, _ = read_learned(folder, manifest)
     # Structures keep their indices, on which the atlases' derived arrays depend.
     atlases, structures = gathered(atlases, named, first=manifest.structures)
-    library = assemble(atlases, structures, seed=manifest.seed(folder), settings=settings)
+    mirror, seed = manifest.mirror is not None, manifest.seed(folder)
+    library = assemble(atlases, structures, mirror=mirror, seed=seed, settings=settings)
     library = with_scores(library, manifest.atlas_dice)
-    return save(folder, library, manifest.stored_atlases(folder))
+    return save(folder, library, manifest.stored_atlases(folder), is_chosen=manifest.is_chosen)

@@ -50,7 +50,7 @@ def update(folder: Path) -> None:
     manifest = read_manifest(folder)
     if not is_current(manifest):
         discard(folder, [atlas.folder / DERIVED for atlas in manifest.stored_atlases(folder)])
-        save(folder, _learned_again(folder, manifest))
+        save(folder, _learned_again(folder, manifest), is_chosen=manifest.is_chosen)
 
 
 def _learned_again(folder: Path, manifest: Manifest) -> Library:
@@ -58,7 +58,8 @@ def _learned_again(folder: Path, manifest: Manifest) -> Library:
     for atlas in atlases:
         atlas.verify()
     report(UPDATING_LIBRARY, 0, 1)
-    library = assemble(atlases, manifest.structures, seed=manifest.seed(folder))
+    mirror = manifest.mirror is not None
+    library = assemble(atlases, manifest.structures, mirror=mirror, seed=manifest.seed(folder))
     report(UPDATING_LIBRARY, 1, 1)
     return library
 

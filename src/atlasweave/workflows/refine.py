@@ -12,8 +12,10 @@ import numpy as np
 from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal, ending_of, listed
 from atlasweave.formats.frames import read_label_frames
+from atlasweave.formats.labels import label_ids
 from atlasweave.formats.writing import write_labels
 from atlasweave.fusion.propagation.corrections import spread_corrections
+from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap
 from atlasweave.results.checksums import FileGroup
@@ -74,7 +76,7 @@ def refine_cohort(
 def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
     record = read_record(folder, request.name)
     group = with_resaved(scan_group(folder, request.name), record)
-    checksums = {file: file_hash(folder / file) for file in label_maps_in(group)}
+    checksums = _checksums(group)
     if not edited_files(group):
         if not (record and (grid := group.origin.grid)):
             raise Refusal(folder / next(iter(checksums)), "is out of date", "Run `segment` again")
@@ -89,6 +91,12 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
         frames = read_series(job, request)
         output = partial(SeriesOutput, job, folder, frames)
     correction = output().correction()
+    if correction and _has_new_values(correction, request.name, job):
+        # Only that file says what they stand for, so the record must take it down first.
+        output().reuse()
+        group = with_resaved(scan_group(folder, request.name), read_record(folder, request.name))
+        saved = checksums[correction.file]
+        checksums = _checksums(group) | {correction.file: saved}
     note = correction and _refine(frames, group, correction, checksums)
     # To `segment`, and so from here on, the refined file is a correction like any other.
     outcome = output().reuse()
@@ -98,6 +106,16 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
         return outcome
     noted = replace(outcome.result.record, notes=(note,))
     return replace(outcome, result=replace(outcome.result, record=noted, status="refined"))
+
+
+def _checksums(group: FileGroup) -> dict[str, str | None]:
+    return {file: file_hash(group.folder / file) for file in label_maps_in(group)}
+
+
+def _has_new_values(correction: EditedLabels, name: str, job: Job) -> bool:
+    """Whether a file with names brings a structure or an overlap that the library lacks."""
+    values, known = label_ids(correction.labels.voxels), label_values(job.library.structures)
+    return correction.file != name + LABELS_ENDING and not np.isin(values, known).all()
 
 
 def _refine(
@@ -131,7 +149,7 @@ def _refine(
             found = spread_corrections(frame.target.scan, before, edited[number], known[number])
             refined[number], known[number] = found.labels, found.known
     voxels = np.stack([orientation.turn_back(volume) for volume in refined], axis=3)
-    nifti = name + LABELS_ENDING
+    nifti, changed_count = name + LABELS_ENDING, np.count_nonzero(refined != edited)
     with staging(folder) as draft:
         labels = LabelMap(voxels.reshape(correction.labels.voxels.shape), grid)
         write_labels(draft / nifti, labels, first.loaded)
@@ -144,10 +162,10 @@ def _refine(
             others = [file for file in edited_files(group) if file != correction.file]
             for file in others:
                 set_aside(folder, file)
-            (draft / nifti).replace(folder / nifti)
-            if correction.file != nifti:
-                (folder / correction.file).unlink()
-    changed_count = np.count_nonzero(refined != edited)
+            if changed_count:
+                (draft / nifti).replace(folder / nifti)
+                if correction.file != nifti:
+                    (folder / correction.file).unlink()
     return (
         f"{edit_count:,} edited voxels were kept, and {changed_count:,} more changed. "
         f"To undo that, copy {kept} over {correction.file}"
