@@ -11,6 +11,9 @@ import SimpleITK as sitk
 from pydicom import uid
 from scipy.spatial.transform import Rotation
 
+from atlasweave.formats.datasets.cases import paired, read_case_labels, read_case_scan
+from atlasweave.formats.scans import DEFAULTS
+
 SHARED = Path(__file__).parents[3] / "shared" / "formats"
 needs_shared = pytest.mark.skipif(not SHARED.is_dir(), reason="no real sample files")
 
@@ -127,3 +130,8 @@ def save_segments(path, layers, segments, affine=AFFINE):
         header |= {f"Segment{n}_{key}": str(text) for key, text in fields.items()}
     nrrd.write(str(path), np.stack(layers) if len(layers) > 1 else layers[0], header)
     return path
+
+
+def load_case(dataset, case, options=DEFAULTS):
+    scan = read_case_scan(dataset, case, options)
+    return paired(scan, read_case_labels(dataset, case, options, scan), dataset.structures)

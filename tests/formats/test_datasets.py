@@ -4,9 +4,17 @@ import pickle
 import nibabel as nib
 import numpy as np
 import pytest
-from formats.samples import AFFINE, anatomy, assert_same, save, save_segments, save_series
+from formats.samples import (
+    AFFINE,
+    anatomy,
+    assert_same,
+    load_case,
+    save,
+    save_segments,
+    save_series,
+)
 
-from atlasweave.formats.datasets.cases import load_case, load_pair, open_dataset
+from atlasweave.formats.datasets.cases import load_pair, open_dataset
 from atlasweave.formats.datasets.checks import check_dataset
 from atlasweave.formats.scans import ReadOptions
 from atlasweave.image.volumes import Structure

@@ -8,10 +8,19 @@ import nrrd
 import numpy as np
 import pytest
 import SimpleITK as sitk
-from formats.samples import AFFINE, FLIP, anatomy, assert_same, itk_affine, itk_image, oblique
+from formats.samples import (
+    AFFINE,
+    FLIP,
+    anatomy,
+    assert_same,
+    itk_affine,
+    itk_image,
+    load_case,
+    oblique,
+)
 from PIL import Image
 
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.formats.writing import ENDINGS, write_labels

@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from formats.samples import SHARED, anatomy, needs_shared, save
+from formats.samples import SHARED, anatomy, load_case, needs_shared, save
 from scipy import ndimage
 
 from atlasweave.evaluation.phantom import phantom_cohort
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.modality import is_hounsfield
 

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
-from formats.samples import anatomy, assert_same, save, save_segments
+from formats.samples import anatomy, assert_same, load_case, save, save_segments
 
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.datasets.checks import check_dataset
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.structure_names import matching_keys

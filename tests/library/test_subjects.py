@@ -2,11 +2,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from formats.samples import load_case
 from scipy import ndimage
 
 import atlasweave
 from atlasweave.evaluation.phantom import phantom_cohort, write_dataset
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.library.atlas import Atlas

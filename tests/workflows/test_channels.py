@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from formats.samples import AFFINE, anatomy, save
+from formats.samples import AFFINE, anatomy, load_case, save
 from scipy.ndimage import affine_transform
 
 import atlasweave
@@ -17,7 +17,7 @@ from atlasweave import InputError, SomeScansFailed, cli
 from atlasweave.alignment.affine import rotation_about
 from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.formats.channels import read_channels
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.scans import ReadOptions, find_scans
 from atlasweave.image.grid import affine_of
 from atlasweave.library.store import open_library

@@ -15,11 +15,11 @@ import numpy as np
 import pydicom
 import pytest
 from formats.dicom_samples import edit
-from formats.samples import AFFINE, save, save_segments, save_series
+from formats.samples import AFFINE, load_case, save, save_segments, save_series
 
 import atlasweave
 from atlasweave import InputError, cli
-from atlasweave.formats.datasets.cases import load_case, open_dataset
+from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.datasets.lookalikes import lookalikes
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
 from atlasweave.formats.labels import read_labels

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from operator import index
 from pathlib import Path
 from typing import Any, TypeGuard
 
 from atlasweave.formats.files import portable
+from atlasweave.formats.scans import ReadOptions
 from atlasweave.runtime.bars import progress_display
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler, running
@@ -42,6 +44,14 @@ def as_path(path: PathLike) -> Path:
 
 def as_source(source: Any) -> Any:
     return as_path(source) if is_path(source) else source
+
+
+def read_options(
+    channel: int | None, series: str | None, same_grid: bool = False, structures: Structures = ()
+) -> ReadOptions:
+    """Records hold these, and a script may pass a NumPy integer or a series number."""
+    channel = channel if channel is None else index(channel)
+    return ReadOptions(channel, series and str(series), same_grid, chosen_names(structures))
 
 
 def chosen_names(structures: Structures) -> tuple[str, ...]:

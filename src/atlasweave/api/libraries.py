@@ -16,8 +16,8 @@ from atlasweave.api.common import (
     as_source,
     checked_name,
     checked_seed,
-    chosen_names,
     is_path,
+    read_options,
     working,
 )
 from atlasweave.api.requests import Scans, requests_for
@@ -57,7 +57,7 @@ def check(
 
     `output` becomes a `dataset.json` to edit, with all structures and their likely aliases.
     """
-    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
+    options = read_options(channel, series, same_grid, structures)
     with working(threads, None, progress):
         return check_dataset(as_path(dataset), options, as_source(output))
 
@@ -99,7 +99,7 @@ def build(
         Learn again even if nothing has changed, and drop all that the data set lacks: other
         atlases, replacements for its own, and new names of structures.
     """
-    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
+    options = read_options(channel, series, same_grid, structures)
     seed = checked_seed(seed)
     named = tuple(Structure(int(label), name) for label, name in (names or {}).items() if label)
     folder = as_path(output)
@@ -161,7 +161,7 @@ def add(
         Replace atlases of the same names.
     """
     folder = as_path(library)
-    options = ReadOptions(channel, series, same_grid, chosen_names(structures))
+    options = read_options(channel, series, same_grid, structures)
     options = for_channels_of(read_manifest(folder).stored_atlases(folder), options)
     with working(threads, scheduler, progress):
         additions, skipped = _additions(image, labels, name, subject, options)

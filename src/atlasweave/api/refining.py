@@ -1,13 +1,10 @@
 """Spreading corrections."""
 
-from operator import index
-
-from atlasweave.api.common import PathLike, Progress, as_path, working
+from atlasweave.api.common import PathLike, Progress, as_path, read_options, working
 from atlasweave.api.libraries import opened_library
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.api.results import Segmentations
 from atlasweave.api.segmenting import gathered_results
-from atlasweave.formats.scans import ReadOptions
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.workflows.job import Job
@@ -37,8 +34,7 @@ def refine(
     SomeScansFailed
         After all other scans are done, if any could not be refined.
     """
-    channel, series = channel if channel is None else index(channel), series and str(series)
-    read, folder = ReadOptions(channel, series, same_grid), as_path(output).absolute()
+    read, folder = read_options(channel, series, same_grid), as_path(output).absolute()
     with opened_library(library, threads, scheduler, progress) as opened:
         read = for_channels_of(opened.atlases, read)
         requests = requests_for(scans, folder, read)

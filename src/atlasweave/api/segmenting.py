@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from operator import index
 from pathlib import Path
 
-from atlasweave.api.common import PathLike, Progress, as_path, checked_seed, working
+from atlasweave.api.common import PathLike, Progress, as_path, checked_seed, read_options, working
 from atlasweave.api.libraries import opened_library
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.api.results import Segmentation, Segmentations, SomeScansFailed
-from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.formats.scans import Source
 from atlasweave.methods.registry import (
     DEFAULT_METHOD,
     DEFAULT_PRESET,
@@ -74,9 +73,7 @@ def segment(
     SomeScansFailed
         After all other scans are done, if any could not be labelled, or written in every format.
     """
-    # Records hold these, and a script may pass a NumPy integer or a series number.
-    channel, series = channel if channel is None else index(channel), series and str(series)
-    read = ReadOptions(channel, series, same_grid)
+    read = read_options(channel, series, same_grid)
     folder = None if output is None else as_path(output).absolute()
     extras = _extra_formats(formats, folder)
     with opened_library(library, threads, scheduler, progress) as opened:

@@ -9,10 +9,10 @@ from atlasweave.api.common import (
     as_path,
     as_source,
     checked_seed,
-    chosen_names,
+    read_options,
     working,
 )
-from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.formats.scans import Source
 from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
 from atlasweave.runtime.execution import Scheduler
 lazy from atlasweave.evaluation.comparison import Comparison
@@ -57,7 +57,7 @@ def evaluate(
             as_source(truth),
             images=as_source(images),
             names=as_source(names),
-            options=ReadOptions(channel, series, same_grid, chosen_names(structures)),
+            options=read_options(channel, series, same_grid, structures),
             output=as_source(output),
             overwrite=overwrite,
         )
@@ -107,7 +107,7 @@ def crossval(
             folds=folds,
             only=[only] if isinstance(only, str) else only,
             seed=checked_seed(seed),
-            options=ReadOptions(channel, series, same_grid, chosen_names(structures)),
+            options=read_options(channel, series, same_grid, structures),
             output=as_source(output),
             overwrite=overwrite,
         )

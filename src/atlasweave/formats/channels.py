@@ -30,7 +30,7 @@ _LEAST_SHARED_VIEW = 0.05
 
 
 class TimeSeries(Refusal):
-    """A 4D scan, for a library of one channel. Only `segment` takes it whole."""
+    """A 4D scan, for a library of one channel. `read_frames` reads it."""
 
 
 def read_channels(source: Source, options: ReadOptions) -> LoadedScan:

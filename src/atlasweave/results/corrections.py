@@ -63,10 +63,12 @@ def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
     return replace(group, files=group.files | resaved)
 
 
-def content_of(path: Path, grid: Grid, known: Sequence[Structure]) -> str | None:
+def content_of(
+    path: Path, grid: Grid, known: Sequence[Structure], frame_count: int = 1
+) -> str | None:
     """A hash of a file's labels. None if it cannot be read, which `find_correction` reports."""
     with suppress(InputError):
-        return labels_fingerprint(read_on_grid(path, grid, known).voxels)
+        return labels_fingerprint(read_on_grid(path, grid, known, frame_count).voxels)
     return None
 
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from atlasweave.formats.files import folded
+from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.labels import read_labels
 from atlasweave.formats.scans import LoadedScan, blank_scan
 from atlasweave.image.grid import Grid
@@ -45,6 +46,10 @@ def probability_name(name: str, label: int) -> str:
     return f"probabilities/{name}/{label}{LABELS_ENDING}"
 
 
-def read_on_grid(path: Path, grid: Grid, known: Sequence[Structure]) -> LabelMap:
+def read_on_grid(
+    path: Path, grid: Grid, known: Sequence[Structure], frame_count: int = 1
+) -> LabelMap:
     """A label map on its scan's grid, without the scan. An editor may have cropped or turned it."""
+    if frame_count > 1:
+        return read_label_frames(path, grid, frame_count)
     return read_labels(path, on=LoadedScan(blank_scan(grid)), known=known).labels

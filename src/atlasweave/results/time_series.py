@@ -27,7 +27,7 @@ class VolumeCurve:
 
 
 def volume_curves(record: ScanRecord) -> list[VolumeCurve]:
-    """None for a scan that is not a time series."""
+    """Empty for a scan that is not a time series."""
     return [
         VolumeCurve(frames[0].id, frames[0].name, tuple(each.volume_ml for each in frames))
         for frames in zip(*record.frames, strict=True)

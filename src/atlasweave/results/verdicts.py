@@ -1,19 +1,14 @@
 """What a person has said of a scan's labels. It holds only for the labels that they saw."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from atlasweave.formats.frames import read_label_frames
-from atlasweave.image.grid import Grid
 from atlasweave.results.corrections import content_of
-from atlasweave.results.origin import labels_fingerprint
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.scan_files import label_maps_in, scan_group
 from atlasweave.runtime.atomic import published
-from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
 from atlasweave.runtime.json_files import read_typed, write_typed
 
@@ -82,16 +77,8 @@ def _has_same_labels(folder: Path, record: ScanRecord, verdict: Verdict) -> bool
         if checksum == group.files[file] and not is_correction:
             content: str | None = group.origin.labels
         else:
-            content = _content(folder / file, group.origin.grid, record)
+            grid, known = group.origin.grid, [each.structure for each in record.structures]
+            content = content_of(folder / file, grid, known, len(record.frames)) if grid else None
         if content != verdict.labels:
             return False
     return True
-
-
-def _content(path: Path, grid: Grid | None, record: ScanRecord) -> str | None:
-    if grid and record.frames:
-        with suppress(InputError):
-            return labels_fingerprint(read_label_frames(path, grid, len(record.frames)).voxels)
-    elif grid:
-        return content_of(path, grid, [each.structure for each in record.structures])
-    return None

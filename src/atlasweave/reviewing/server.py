@@ -11,11 +11,10 @@ from typing import Self
 
 import uvicorn
 
-from atlasweave.api.common import PathLike, Progress, as_path
+from atlasweave.api.common import PathLike, Progress, as_path, read_options
 from atlasweave.api.libraries import opened_library
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.scans import ReadOptions
 from atlasweave.reviewing.guard import Guard
 from atlasweave.reviewing.routes import application
 from atlasweave.reviewing.session import Resources, Session
@@ -112,7 +111,7 @@ def review(
     scheduler
         Where to learn from the accepted scans, and to label the others again.
     """
-    folder, options = as_path(output).absolute(), ReadOptions(channel, series and str(series))
+    folder, options = as_path(output).absolute(), read_options(channel, series)
     if not folder.is_dir():
         raise Refusal(folder, "no such folder", "Give the folder that `segment` wrote with -o")
     with opened_library(library, threads, scheduler, progress) as opened:

@@ -12,7 +12,6 @@ from threading import RLock
 
 import numpy as np
 
-from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.labels import read_labels
@@ -28,8 +27,8 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash, file_stamps
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.saving import ScanOutput
-from atlasweave.workflows.segment import Request, read_inputs
-from atlasweave.workflows.time_series import SeriesOutput, read_series, series_fingerprint
+from atlasweave.workflows.segment import Request
+from atlasweave.workflows.time_series import SeriesOutput, read_scan_or_series, series_fingerprint
 
 type JobOpener = Callable[[str], AbstractContextManager[Job]]
 """Opens the library as it is now, for a method of this name."""
@@ -56,10 +55,7 @@ class OpenResult:
     def __init__(self, folder: Path, request: Request, open_job: JobOpener) -> None:
         self.folder, self.name = folder, request.name
         with open_job(DEFAULT_METHOD) as job:
-            try:
-                self.frames = [read_inputs(request, job.library, job.options)]
-            except TimeSeries:
-                self.frames = read_series(job, request)
+            self.frames = read_scan_or_series(job, request)
         self.inputs, self.is_series = self.frames[0], len(self.frames) > 1
         self.lock = RLock()
         self.revision = ""

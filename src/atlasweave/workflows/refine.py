@@ -1,7 +1,7 @@
 """Spreading the edits that people have saved in an output folder."""
 
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import count
@@ -9,14 +9,11 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal, ending_of, listed
-from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.labels import label_ids
 from atlasweave.formats.writing import write_labels
 from atlasweave.fusion.propagation.corrections import spread_corrections
 from atlasweave.image.annotation import label_values
-from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import (
@@ -36,9 +33,8 @@ from atlasweave.runtime.hashes import file_hash
 from atlasweave.workflows.cohort import scans_at_once, unused_edits
 from atlasweave.workflows.job import Job, Outcome, Result, failure_message
 from atlasweave.workflows.overview import refuse_other_structures, write_overview
-from atlasweave.workflows.saving import ScanOutput
-from atlasweave.workflows.segment import Inputs, Request, read_inputs
-lazy from atlasweave.workflows.time_series import SeriesOutput, read_series
+from atlasweave.workflows.segment import Inputs, Request
+lazy from atlasweave.workflows.time_series import output_for, read_scan_or_series
 
 UNDO = "before-refine"
 
@@ -81,15 +77,12 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
         if not (record and (grid := group.origin.grid)):
             raise Refusal(folder / next(iter(checksums)), "is out of date", "Run `segment` again")
         path, picture = folder / record.labels_file, folder / picture_name(request.name)
-        labels = partial(_read, folder / (request.name + LABELS_ENDING), grid, len(record.frames))
+        labels = partial(
+            read_on_grid, folder / (request.name + LABELS_ENDING), grid, (), len(record.frames)
+        )
         return Outcome(request.name, Result(record, "up to date", path, labels, None, picture))
-    output: Callable[[], ScanOutput]
-    try:
-        frames = [read_inputs(request, job.library, job.options)]
-        output = partial(ScanOutput, job, folder, frames[0])
-    except TimeSeries:
-        frames = read_series(job, request)
-        output = partial(SeriesOutput, job, folder, frames)
+    frames = read_scan_or_series(job, request)
+    output = partial(output_for, job, folder, frames)
     correction = output().correction()
     if correction and _has_new_values(correction, request.name, job):
         # Only that file says what they stand for, so the record must take it down first.
@@ -138,7 +131,7 @@ def _refine(
         volumes = np.moveaxis(labels.voxels.reshape(*grid.shape, -1), 3, 0)
         return np.ascontiguousarray([orientation.turn(volume) for volume in volumes])
 
-    unedited = by_frame(_read(folder / unedited_name(name), grid, len(frames)))
+    unedited = by_frame(read_on_grid(folder / unedited_name(name), grid, (), len(frames)))
     edited, versions = by_frame(correction.labels), Versions.of(folder, name, unedited)
     start = versions.start_of(edited)
     if not (edit_count := np.count_nonzero(edited != start.labels)):
@@ -170,12 +163,6 @@ def _refine(
         f"{edit_count:,} edited voxels were kept, and {changed_count:,} more changed. "
         f"To undo that, copy {kept} over {correction.file}"
     )
-
-
-def _read(path: Path, grid: Grid, frame_count: int) -> LabelMap:
-    if frame_count > 1:
-        return read_label_frames(path, grid, frame_count)
-    return read_on_grid(path, grid, ())
 
 
 def _copy_for_undo(folder: Path, name: str, file: str) -> str:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
+from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.frames import read_frames, read_label_frames
 from atlasweave.formats.structures import structures_having
@@ -26,13 +27,33 @@ from atlasweave.runtime.hashes import digest, file_hash
 from atlasweave.workflows.job import Job, Outcome, Result, Status
 from atlasweave.workflows.plausibility import check_scan
 from atlasweave.workflows.saving import ScanOutput
-from atlasweave.workflows.segment import Inputs, Request, label_scan, measure_correction
+from atlasweave.workflows.segment import (
+    Inputs,
+    Request,
+    label_scan,
+    measure_correction,
+    read_inputs,
+)
 
 
 def read_series(job: Job, request: Request) -> list[Inputs]:
     started = time.perf_counter()
     scans = read_frames(request.source, job.options)
     return [Inputs(request, job.options, scan, Target.of(scan.scan), started) for scan in scans]
+
+
+def read_scan_or_series(job: Job, request: Request) -> list[Inputs]:
+    """The frames of a time series, or else one."""
+    try:
+        return [read_inputs(request, job.library, job.options)]
+    except TimeSeries:
+        return read_series(job, request)
+
+
+def output_for(job: Job, folder: Path, frames: Sequence[Inputs]) -> ScanOutput:
+    if len(frames) > 1:
+        return SeriesOutput(job, folder, frames)
+    return ScanOutput(job, folder, frames[0])
 
 
 def series_fingerprint(frames: Sequence[Inputs]) -> str:

@@ -201,11 +201,6 @@ def read_case_scan(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS
     return replace(loaded, scan=replace(scan, modality=modality, channel_names=names))
 
 
-def load_case(dataset: Dataset, case: Case, options: ReadOptions = DEFAULTS) -> LoadedCase:
-    scan = read_case_scan(dataset, case, options)
-    return paired(scan, read_case_labels(dataset, case, options, scan), dataset.structures)
-
-
 def load_pair(
     image: Source,
     labels: Source,
