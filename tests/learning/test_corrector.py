@@ -8,7 +8,7 @@ from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import LabelMap, Scan
 from atlasweave.learning.corrector import centred_for_dice, correct, examples_from
 from atlasweave.learning.features import BoundaryFeatures, FeatureImages
-from atlasweave.learning.network import Examples, Network, train_network
+from atlasweave.learning.perceptron import Examples, Perceptron, train_perceptron
 
 
 def misplaced_ball(seed):
@@ -21,14 +21,12 @@ def misplaced_ball(seed):
     )
     scan = Scan((80 + 60 * truth + random.normal(0, 8, grid.shape)).astype(np.uint8), grid)
     prior = SoftLabels(grid, {1: Region(grid.whole, gaussian(guess, 1))})
-    return FeatureImages(scan, prior, [], 1, 4), SoftLabels.of(
-        LabelMap(truth.astype(np.uint16), grid)
-    )
+    return FeatureImages(scan, prior, 1), SoftLabels.of(LabelMap(truth.astype(np.uint16), grid))
 
 
 def test_gradients_match_finite_differences():
     random = np.random.default_rng(0)
-    network = Network(
+    perceptron = Perceptron(
         tuple(random.normal(0, 0.5, shape).astype("f") for shape in [(4, 5), (5, 3), (3, 1)]),
         tuple(random.normal(0.3, 0.2, (2, size)).astype("f") for size in (5, 3, 1)),
         np.array([[-9] * 4, [9] * 4], "f"),
@@ -48,12 +46,12 @@ def test_gradients_match_finite_differences():
         p = probabilities(parameters)
         return -np.mean(batch.targets * np.log(p) + (1 - batch.targets) * np.log(1 - p))
 
-    parameters = [array.astype(float) for array in network.weights + network.biases]
+    parameters = [array.astype(float) for array in perceptron.weights + perceptron.biases]
     before = loss(parameters)
-    assert network.predict(batch.features, 1)[1::2] == pytest.approx(
+    assert perceptron.predict(batch.features, 1)[1::2] == pytest.approx(
         probabilities(parameters)[1::2]
     )
-    for array, gradient in zip(parameters, network.gradients(batch), strict=True):
+    for array, gradient in zip(parameters, perceptron.gradients(batch), strict=True):
         for index in np.ndindex(array.shape):
             array[index] += 1e-6
             assert gradient[index] == pytest.approx((loss(parameters) - before) / 1e-6, abs=1e-4)
@@ -75,10 +73,12 @@ def test_features_hold_the_voxels_neighbours():
 def test_the_corrector_learns_to_move_a_boundary_onto_the_edge():
     cases = [misplaced_ball(seed) for seed in range(7)]
     parts = [part for case in cases[1:] for part in examples_from(*case, {1}, count=4000, seed=0)]
-    network = Network.from_arrays(train_network(Examples.joined(parts), 1, seed=0).arrays())
+    perceptron = Perceptron.from_arrays(
+        train_perceptron(Examples.joined(parts), 1, seed=0).arrays()
+    )
     images, truth = cases[0]
     assert images.current.dice(truth)[1] < 0.85
-    assert correct(images, network).dice(truth)[1] > 0.97
+    assert correct(images, perceptron).dice(truth)[1] > 0.97
 
 
 def test_nothing_is_learned_about_a_structure_that_an_atlas_did_not_label():
@@ -88,9 +88,9 @@ def test_nothing_is_learned_about_a_structure_that_an_atlas_did_not_label():
 def test_a_feature_that_never_varied_in_training_has_no_say():
     features = np.random.default_rng(0).normal(size=(500, 2)).astype("f") * np.array([1, 0], "f")
     examples = Examples(features, np.ones(500, "u2"), (features[:, 0] > 0).astype("f"))
-    network = train_network(examples, 1, seed=0)
+    perceptron = train_perceptron(examples, 1, seed=0)
     assert np.array_equal(
-        network.predict(features + np.array([0, 3], "f"), 1), network.predict(features, 1)
+        perceptron.predict(features + np.array([0, 3], "f"), 1), perceptron.predict(features, 1)
     )
 
 

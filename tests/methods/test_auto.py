@@ -13,10 +13,8 @@ from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.library.settings import Settings
 from atlasweave.localisation import locate
-from atlasweave.methods.auto import correction
 from atlasweave.methods.auto.clean_up import largest_pieces
-from atlasweave.methods.auto.initial import choose_voters
-from atlasweave.methods.auto.quality import QualityEstimator, doubts_about
+from atlasweave.methods.auto.voting import choose_voters
 from atlasweave.workflows import build
 
 LEFT_TWIN, NODULE = 2, 5
@@ -74,8 +72,58 @@ def test_an_absent_structure_is_left_out(cohort, library):
     scan, truth, affine = cohort[5]
     gone = ndimage.binary_dilation(truth == NODULE, iterations=2)
     nearest = ndimage.distance_transform_edt(gone, return_distances=False, return_indices=True)
-    labels = atlasweave.segment(library, (scan[*nearest], affine))[0].labels
-    assert NODULE not in labels
+    result = atlasweave.segment(library, (scan[*nearest], affine))[0]
+    assert NODULE not in result.labels
+    assert any(doubt.startswith("label_5 was not found") for doubt in result.record.doubts)
+
+
+def test_a_structure_beyond_the_view_raises_no_doubt(cohort, library):
+    scan, truth, affine = cohort[5]
+    last = np.argwhere(truth == NODULE)[:, 2].min() - 1
+    result = atlasweave.segment(library, (scan[..., :last], affine))[0]
+    assert not any("label_5" in doubt for doubt in result.record.doubts)
+
+
+def test_the_networks_improve_on_the_vote(cohort, library):
+    redrawn, voted = (
+        dice_of(library, cohort[5], options={"unet": on, "corrector": on}) for on in (True, False)
+    )
+    assert np.mean(list(redrawn.values())) > np.mean(list(voted.values())) + 0.005
+
+
+def test_atlases_are_aligned_again_to_a_result_far_from_their_vote(cohort, library, monkeypatch):
+    settle = locate.Search.settle
+
+    def shifted(search, candidate):
+        location, shift = settle(search, candidate), np.eye(4)
+        shift[1, 3] = 3 * library.settings.fine_mm
+        return replace(location, affines={n: a @ shift for n, a in location.affines.items()})
+
+    monkeypatch.setattr(locate.Search, "settle", shifted)
+    twice, once = (
+        dice_of(library, cohort[5], options={"deformable": False, "revisit": on})
+        for on in (True, False)
+    )
+    assert np.mean(list(twice.values())) > np.mean(list(once.values())) + 0.03
+
+
+def test_a_structure_that_shows_in_one_channel_alone(cohort, tmp_path):
+    def case(n):
+        """A spot that lies elsewhere in each scan, and that the first channel does not show."""
+        scan, labels, affine = cohort[n]
+        random = np.random.default_rng(n)
+        spot = np.zeros(scan.shape, bool)
+        spot[*(np.argwhere(labels == 1).mean(axis=0) + random.uniform(-2, 2, 3)).astype(int)] = 1
+        spot = ndimage.binary_dilation(spot, iterations=4)
+        second = 50 + 100 * spot + random.normal(0, 10, scan.shape)
+        return np.stack([scan, second], axis=3), np.where(spot, 6, labels), affine
+
+    def spot_dice(name, pick):
+        *atlases, scan = [(pick(scan), labels, at) for scan, labels, at in map(case, range(4))]
+        return dice_of(built(tmp_path / name, atlases), scan)[6]
+
+    assert spot_dice("both", lambda scan: scan) > 0.9
+    assert spot_dice("first", lambda scan: scan[..., 0]) < 0.8
 
 
 def test_a_bias_field_and_thick_slices(cohort, library):
@@ -113,7 +161,6 @@ def two_grid_library(cohort, tmp_path_factory):
     settings = Settings(None, 26 * voxel_mm, 2 * voxel_mm, 1.8 * voxel_mm, voxel_mm)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(build, "configure", lambda *_, **__: settings)
-        patch.setattr(correction, "_GOOD_ENOUGH_DICE", 1)
         return built(tmp_path_factory.mktemp("two-grids"), cohort[:3])
 
 
@@ -133,35 +180,6 @@ def test_strays_go_unless_they_may_join_beyond_the_view():
     assert volume() == 45
     labels[4, 4, 0] = 1
     assert volume() == 48
-
-
-def test_confidence_follows_the_features_that_tracked_dice():
-    crispness = np.linspace(0.6, 0.95, 12)
-    features = [{1: np.array([3, value, 0.8, 0.9])} for value in crispness]
-    dice = [{1: value - 0.05} for value in crispness]
-    estimator = QualityEstimator.fit(features, dice, [(0.3, 40), (0.4, 42)], 1)
-    assert estimator.confidence({1: np.array([3, 0.9, 0.8, 0.9])})[1] == pytest.approx(
-        0.85, abs=0.01
-    )
-    blurred = [{1: value[1] - [0, 0.1, 0, 0]} for value in features]
-    shifted = estimator.shifted(features[:3], blurred[:3])
-    assert shifted.confidence(blurred[7]) == pytest.approx(estimator.confidence(features[7]))
-    assert not doubts_about(0.5, 43, {1: 0.7}, estimator)
-    for agreement, mismatch, confidence in [(0.01, 43, 0.7), (0.5, 50, 0.7), (0.5, 43, 0.4)]:
-        assert doubts_about(agreement, mismatch, {1: confidence}, estimator)
-    assert doubts_about(0.04, 43, {1: 0.7}, estimator)
-    assert not doubts_about(
-        0.04, 43, {1: 0.7}, QualityEstimator.fit(features, dice, [(0.06, 42)], 1)
-    )
-
-
-def test_one_failed_case_among_few_neither_lowers_confidence_nor_excuses_a_misfit():
-    features = [{1: np.array([3, value, 0.8, 0.9])} for value in (0.9, 0.91, 0.88)]
-    estimator = QualityEstimator.fit(
-        features, [{1: 0.85}, {1: 0.86}, {1: 0.1}], [(0.2, 42), (0.2, 43), (0.1, 60)], 1
-    )
-    assert estimator.confidence(features[2])[1] > 0.8
-    assert doubts_about(0.2, 57, {1: 0.85}, estimator)
 
 
 def test_a_look_alike_that_wins_the_forests_vote_loses_once_aligned(cohort, library, monkeypatch):

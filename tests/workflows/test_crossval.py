@@ -89,8 +89,9 @@ def test_leave_one_out_scores_under_the_users_ids(dataset, spy):
 
 
 def test_each_file_is_read_once(dataset, spy, opened):
+    """A label file's header is looked at once more, to see whether it can hold overlaps."""
     crossval(dataset, [Variant("window")], only=NAMES[:1])
-    assert sorted(opened) == sorted(dataset.glob("*Tr/*"))
+    assert sorted(opened) == sorted([*dataset.glob("*Tr/*"), *dataset.glob("labelsTr/*")])
 
 
 def test_auto_learns_once_in_each_of_five_folds_from_the_others_alone(dataset, spy):

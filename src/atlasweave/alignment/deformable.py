@@ -5,7 +5,7 @@ the cells agree on a smooth field.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -54,9 +54,12 @@ _THICK_RATIO = 1.3
 """Of slice thickness to pixel size. By leave-one-out, thicker slices do better discretely."""
 
 
-def levels_for(grid: Grid) -> tuple[Level | ContinuousLevel, ...]:
-    is_thick = grid.spacing_mm.max() > _THICK_RATIO * np.median(grid.spacing_mm)
-    return (*LEVELS[:-1], CELL_BY_CELL) if is_thick else LEVELS
+def levels_for(grid: Grid, spacing_mm: float) -> tuple[Level | ContinuousLevel, ...]:
+    """The last level is no finer than the scan's voxels are on average."""
+    if grid.spacing_mm.max() > _THICK_RATIO * np.median(grid.spacing_mm):
+        return *LEVELS[:-1], CELL_BY_CELL
+    voxel = max(LEVELS[-1].voxel, float(np.cbrt(grid.spacing_mm.prod())) / spacing_mm)
+    return *LEVELS[:-1], replace(LEVELS[-1], voxel=voxel)
 
 
 class Aligner:

@@ -177,7 +177,7 @@ def remove(
     scheduler: Scheduler = None,
     progress: Progress = False,
 ) -> LibraryInfo:
-    """Remove an atlas from a library, and refresh the corrector and the expected Dice."""
+    """Remove an atlas from a library, and learn again."""
     with working(threads, scheduler, progress):
         return summarise(as_path(library), remove_atlas(as_path(library), name))
 

@@ -1,1 +1,1 @@
-"""Distances, spatial context, patch search, votes, the corrector and the graph cut."""
+"""Distances, spatial context, patch search, votes, the graph cut, and spreading drawn labels."""

@@ -6,6 +6,7 @@ from itertools import permutations, product
 import numpy as np
 
 from atlasweave.image.grid import Box, Grid, affine_of
+from atlasweave.image.volumes import Volume
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,12 @@ class AxisOrder:
         """The same in a frame that `affine` has turned along, so a regular grid stays regular."""
         reindexed = self.reindexed(grid)
         return Grid(reindexed.shape, self.affine @ reindexed.affine)
+
+    def volume[V: Volume](self, volume: V) -> V:
+        """One channel, in the `turned` frame."""
+        return type(volume)(
+            np.ascontiguousarray(self.voxels(volume.voxels)), self.turned(volume.grid)
+        )
 
     def box(self, box: Box, grid: Grid) -> Box:
         """Where a box of `grid` lies once its voxels are reordered."""

@@ -72,7 +72,7 @@ def warp_scan[V: Volume](scan: V, grid: Grid, warp: Warp | None = None) -> V:
     """Trilinear samples of bytes or float32. Beyond the scan, its edge repeats."""
     result = np.empty(grid.shape, scan.voxels.dtype)
     rounding = np.float32(0.5 if result.dtype == np.uint8 else 0)
-    mapping = _index_mapping(scan.grid, grid, warp or Warp())
+    mapping = index_mapping(scan.grid, grid, warp or Warp())
     _sample_linear(np.ascontiguousarray(scan.voxels), mapping, rounding, result)
     return type(scan)(result, grid)
 
@@ -82,16 +82,16 @@ def warp_labels(
 ) -> LabelMap:
     """Nearest-neighbour samples. Points beyond the map get the label `outside`."""
     result = np.empty(grid.shape, labels.voxels.dtype)
-    mapping = _index_mapping(labels.grid, grid, warp or Warp())
+    mapping = index_mapping(labels.grid, grid, warp or Warp())
     _sample_nearest(np.ascontiguousarray(labels.voxels), mapping, outside, result)
     return LabelMap(result, grid)
 
 
-_Mapping = tuple[np.ndarray, np.ndarray, np.ndarray]
+IndexMapping = tuple[np.ndarray, np.ndarray, np.ndarray]
 _Sides = tuple[np.uint64, np.uint64, np.float32]
 
 
-def _index_mapping(source: Grid, target: Grid, warp: Warp) -> _Mapping:
+def index_mapping(source: Grid, target: Grid, warp: Warp) -> IndexMapping:
     """The warp in voxels: a matrix, shifts already resampled along rows, and their placement."""
     to_source = source.inverse @ warp.affine
     to_shifts = warp.shift_grid.inverse @ target.affine
@@ -134,7 +134,7 @@ def _in_voxels(shifts_mm: np.ndarray, to_source: np.ndarray) -> np.ndarray:
 
 
 @inlined
-def _straddle(position: float, size: int) -> _Sides:
+def straddle(position: float, size: int) -> _Sides:
     """The voxels on both sides of a position, and the second one's share."""
     clamped = min(max(np.float32(position), np.float32(0)), np.float32(size - 1))
     low = np.int32(clamped)
@@ -147,10 +147,10 @@ def _mix(first: float, second: float, share: np.float32) -> np.float32:
 
 
 @kernel
-def _locate_row(mapping: _Mapping, i: int, j: int, positions: np.ndarray) -> None:
+def locate_row(mapping: IndexMapping, i: int, j: int, positions: np.ndarray) -> None:
     matrix, rows, to_shifts = mapping
-    i0, i1, fi = _straddle(to_shifts[0, 0] * i + to_shifts[0, 3], rows.shape[0])
-    j0, j1, fj = _straddle(to_shifts[1, 1] * j + to_shifts[1, 3], rows.shape[1])
+    i0, i1, fi = straddle(to_shifts[0, 0] * i + to_shifts[0, 3], rows.shape[0])
+    j0, j1, fj = straddle(to_shifts[1, 1] * j + to_shifts[1, 3], rows.shape[1])
     for axis in range(3):
         start = np.float32(matrix[axis, 0] * i + matrix[axis, 1] * j + matrix[axis, 3])
         step = matrix[axis, 2]
@@ -162,7 +162,7 @@ def _locate_row(mapping: _Mapping, i: int, j: int, positions: np.ndarray) -> Non
 
 @kernel
 def _sample_linear(
-    voxels: np.ndarray, mapping: _Mapping, rounding: np.float32, result: np.ndarray
+    voxels: np.ndarray, mapping: IndexMapping, rounding: np.float32, result: np.ndarray
 ) -> None:
     width = result.shape[2]
     flat = voxels.ravel()
@@ -176,7 +176,7 @@ def _sample_linear(
     # Only the look-ups are scalar; the loops before and after them vectorise.
     for i in range(result.shape[0]):
         for j in range(result.shape[1]):
-            _locate_row(mapping, i, j, shares)
+            locate_row(mapping, i, j, shares)
             firsts[:] = 0
             for axis in range(3):
                 last = np.float32(voxels.shape[axis] - 1)
@@ -209,13 +209,13 @@ def _sample_linear(
 
 @kernel
 def _sample_nearest(
-    voxels: np.ndarray, mapping: _Mapping, outside: int, result: np.ndarray
+    voxels: np.ndarray, mapping: IndexMapping, outside: int, result: np.ndarray
 ) -> None:
     positions = np.empty((3, result.shape[2]), np.float32)
     ni, nj, nk = voxels.shape
     for i in range(result.shape[0]):
         for j in range(result.shape[1]):
-            _locate_row(mapping, i, j, positions)
+            locate_row(mapping, i, j, positions)
             for k in range(result.shape[2]):
                 a, b, c = positions[0, k] + 0.5, positions[1, k] + 0.5, positions[2, k] + 0.5
                 if 0 <= a < ni and 0 <= b < nj and 0 <= c < nk:
@@ -229,9 +229,9 @@ def vector_at(
     vectors: np.ndarray, to_index: np.ndarray, x: float, y: float, z: float
 ) -> tuple[np.float32, np.float32, np.float32]:
     """The vectors lie on a regular grid."""
-    i = _straddle(to_index[0, 0] * x + to_index[0, 3], vectors.shape[0])
-    j = _straddle(to_index[1, 1] * y + to_index[1, 3], vectors.shape[1])
-    k = _straddle(to_index[2, 2] * z + to_index[2, 3], vectors.shape[2])
+    i = straddle(to_index[0, 0] * x + to_index[0, 3], vectors.shape[0])
+    j = straddle(to_index[1, 1] * y + to_index[1, 3], vectors.shape[1])
+    k = straddle(to_index[2, 2] * z + to_index[2, 3], vectors.shape[2])
     return (
         _between(vectors, i, j, k, 0),
         _between(vectors, i, j, k, 1),

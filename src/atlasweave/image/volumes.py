@@ -49,11 +49,6 @@ class ByteImage(Volume):
 
 
 @dataclass(frozen=True, eq=False)
-class ProbabilityMap(Volume):
-    """Bytes, in which 255 stands for 1."""
-
-
-@dataclass(frozen=True, eq=False)
 class LabelMap(Volume):
     """Integers, with 0 for the background.
 

@@ -6,21 +6,21 @@ import numpy as np
 
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.learning.features import BoundaryFeatures, FeatureImages
-from atlasweave.learning.network import Examples, Network
+from atlasweave.learning.perceptron import Examples, Perceptron
 from atlasweave.runtime.threads import chunks, thread_map
 
 _VOXELS_AT_ONCE = 8192
 _NEGLIGIBLE = 0.01
 
 
-def correct(images: FeatureImages, network: Network) -> SoftLabels:
+def correct(images: FeatureImages, perceptron: Perceptron) -> SoftLabels:
     """New probabilities for every structure that the current estimate holds."""
 
     def revise(index: int) -> Region | None:
         band = BoundaryFeatures(images, index)
         values = (band.probability > 0.5).astype(np.float32)
         for rows in chunks(len(band.voxels), _VOXELS_AT_ONCE):
-            predicted = network.predict(band.at(rows), index)
+            predicted = perceptron.predict(band.at(rows), index)
             values[tuple(band.voxels[rows].T)] = np.where(predicted > _NEGLIGIBLE, predicted, 0)
         return Region(band.box, values).trimmed()
 

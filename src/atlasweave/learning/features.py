@@ -34,22 +34,20 @@ _PROFILE = [
 ]
 """Steps along the boundary's normal, in units, with their channels."""
 _CHANNELS = 26
-"""Besides one for each earlier probability map."""
+_RADIUS = 4
+"""How far a boundary may move, in units."""
 _GREY = 32
 """Grey levels per unit of a feature."""
 
 
 @dataclass(frozen=True, eq=False)
 class FeatureImages:
-    """A byte scan and its probability maps, all on one grid."""
+    """A byte scan and its probabilities, on one grid."""
 
     scan: ByteImage
     current: SoftLabels
-    earlier: Sequence[SoftLabels]
     unit_mm: float
     """The length by which all sizes here are scaled."""
-    radius: float
-    """How far a boundary may move, in units."""
 
     @cached_property
     def filtered(self) -> list[np.ndarray]:
@@ -68,17 +66,17 @@ class BoundaryFeatures:
     def __init__(self, images: FeatureImages, index: int) -> None:
         region, whole = images.current.regions[index], images.scan.grid
         region = region.trimmed(0.05 * region.values.max()) or region
-        self.box = whole.grow(region.box, (images.radius + 2) * images.unit_mm)
+        self.box = whole.grow(region.box, (_RADIUS + 2) * images.unit_mm)
         self.probability = images.current.regions[index].within(self.box)
         self._scene, self._index, self._grid = images, index, whole.crop(self.box)
         self._unit = images.unit_mm / whole.spacing_mm
         self._peak = float(self.probability.max())
         self._inside = self.probability >= 0.5 * self._peak
         self._depth = self._signed_depth()
-        near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(images.radius)
+        near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(_RADIUS)
         doubtful = (self.probability > 0.03) & (self.probability < 0.95)
         self.voxels = np.argwhere(near | doubtful)
-        self._channels = np.empty((_CHANNELS + len(images.earlier), *near.shape), np.float32)
+        self._channels = np.empty((_CHANNELS, *near.shape), np.float32)
         for channel, values in zip(self._channels, self._make_channels(), strict=True):
             channel[:] = values
 
@@ -103,7 +101,7 @@ class BoundaryFeatures:
         return result
 
     def _signed_depth(self) -> np.ndarray:
-        radius = self._scene.radius + 3
+        radius = _RADIUS + 3
         sides = [
             euclidean_distance(seeds, spacing_mm=1 / self._unit, reach_mm=radius)
             for seeds in (~self._inside, self._inside)
@@ -126,9 +124,6 @@ class BoundaryFeatures:
         yield from self._likeness(smooth)
         yield from self._edges(slopes, far)
         yield from self._paths(smooth, core)
-        for prior in images.earlier:
-            region = prior.regions.get(self._index)
-            yield region.within(box) if region else np.zeros_like(probability)
 
     def _surroundings(
         self, relative: np.ndarray, rivals: np.ndarray, background: np.ndarray
@@ -141,7 +136,7 @@ class BoundaryFeatures:
     def _likeness(self, smooth: np.ndarray) -> list[np.ndarray]:
         """How typical of the structure an intensity is, and whether such voxels nearby belong."""
         grey, probability = (smooth * (_GREY / 4)).astype(np.uint8), self.probability
-        ring = ~self._inside & (self._depth > -self._scene.radius)
+        ring = ~self._inside & (self._depth > -_RADIUS)
         likeness = _odds(grey[self._inside], probability[self._inside], grey[ring]).take(grey)
         belonging = [self._local_mean(probability, likeness, sigma) for sigma in (1.5, 4)]
         return [likeness, self._blurred(likeness, 1.5), *belonging]

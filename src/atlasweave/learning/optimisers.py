@@ -8,38 +8,38 @@ _MOMENTUM = np.float32(0.9)
 _WEAKEST_DIRECTION = 1e-4
 
 
-def rate_share(step: int, steps: int, warm_up: int) -> float:
-    """A share of the full rate, which rises at first and falls to zero at the end."""
-    return min((step + 1) / warm_up, 1) * (1 - step / steps)
-
-
 @kernel
 def adam(
     values: np.ndarray,
     gradient: np.ndarray,
     moments: np.ndarray,
     learning_rate: float,
-    decay: float,
 ) -> None:
-    """AdamW, on flat arrays. `moments` has two rows."""
-    step, kept = np.float32(learning_rate), np.float32(1 - learning_rate * decay)
+    """On flat arrays. `moments` has two rows."""
+    step = np.float32(learning_rate)
     for n in range(len(values)):
         # The tiny terms keep idle units' numbers from going denormal, which is slow.
         slope = gradient[n] + np.float32(1e-15)
         mean = moments[0, n] + np.float32(0.1) * (slope - moments[0, n])
         square = moments[1, n] + np.float32(0.01) * (slope * slope - moments[1, n])
         moments[0, n], moments[1, n] = mean, square
-        values[n] = values[n] * kept - step * mean / (np.sqrt(square) + np.float32(1e-8))
+        values[n] -= step * mean / (np.sqrt(square) + np.float32(1e-8))
 
 
 def muon(
-    matrix: np.ndarray,
+    weights: np.ndarray,
     gradient: np.ndarray,
     momentum: np.ndarray,
     learning_rate: float,
     decay: float,
 ) -> None:
-    """Momentum that steps equally far along all of its singular directions."""
+    """Momentum that steps equally far along all of its singular directions.
+
+    Each array is taken as a matrix with a column for each place along the first one's last axis.
+    """
+    matrix, gradient, momentum = (
+        a.reshape(-1, weights.shape[-1]) for a in (weights, gradient, momentum)
+    )
     momentum *= _MOMENTUM
     momentum += gradient + np.float32(1e-15)
     matrix *= np.float32(1 - learning_rate * decay)

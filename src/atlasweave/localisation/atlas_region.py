@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.image.grid import Box, bounding_box
-from atlasweave.image.resample import rescale_scan
+from atlasweave.image.resample import rescale_scan, warp_labels
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import ByteImage, LabelMap, Scan
+from atlasweave.image.volumes import UNANNOTATED, ByteImage, LabelMap, Scan
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.settings import Settings
 
@@ -30,7 +30,11 @@ def crop_atlas(atlas: Atlas, settings: Settings, margin_mm: float) -> CroppedAtl
     box = scan.grid.grow(labelled, margin_mm)
     image, soft = fine_image(scan, box, settings), SoftLabels.of(labels.crop(box))
     corners_mm = scan.grid.crop(labelled).corners_mm
-    return CroppedAtlas(image, soft.resampled(image.grid).labels(), soft, corners_mm)
+    fine = soft.resampled(image.grid).labels()
+    if atlas.annotated() is not None:
+        gaps = warp_labels(atlas.labels(unknown=UNANNOTATED), image.grid).voxels == UNANNOTATED
+        fine.voxels[gaps] = UNANNOTATED
+    return CroppedAtlas(image, fine, soft, corners_mm)
 
 
 def fine_image(scan: Scan, box: Box, settings: Settings, *, evenly: bool = False) -> ByteImage:

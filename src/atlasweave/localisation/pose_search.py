@@ -53,7 +53,7 @@ def search_poses(
 ) -> list[CandidatePose]:
     """Where the sources' shared frame may lie in the scan, best first.
 
-    Many poses are screened with few votes, and more of them if none stands out. The best, and
+    Likely poses are screened with few votes, and more of them until one stands out. The best, and
     the header's, then get a full vote. `slice_axes` are the sources' and the target's.
     """
     vote = partial(_vote, target, slice_axes)
@@ -62,7 +62,10 @@ def search_poses(
         team = sources[:_SCREENING_SOURCES]
         return thread_map(lambda pose: vote(team, pose, _SCREENING_VOTES, 1, 1)[0], candidates)
 
-    screened = screen(_distinct([*poses.axis_poses(), *poses.likely_poses(tilt)]))
+    likely = _distinct([*poses.flips(), *poses.likely_poses(tilt)])
+    screened = screen(likely)
+    if not (_is_convincing(screened) and max(screened, key=lambda c: c.support) is screened[0]):
+        screened += screen(_distinct([*likely, *poses.axis_poses()])[len(likely) :])
     rivals = _peaks(screened, _RIVAL_DEGREES)
     if not _is_convincing(screened):
         if slice_axes and slice_axes[0] != slice_axes[1]:

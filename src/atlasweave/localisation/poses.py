@@ -22,6 +22,11 @@ def likely_poses(tilt: np.ndarray) -> list[np.ndarray]:
     return poses if np.allclose(tilt, np.eye(3), atol=0.2) else [*poses, tilt]
 
 
+def flips() -> list[np.ndarray]:
+    """The header's own pose, and then each with some axes reversed."""
+    return [order.matrix for order in AxisOrder.all() if order.axes == (0, 1, 2)]
+
+
 def axis_poses() -> list[np.ndarray]:
     """What a wrong or lost header does, mirror images included."""
     return [order.matrix for order in AxisOrder.all()]

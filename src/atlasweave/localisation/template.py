@@ -29,7 +29,12 @@ def template_affines(library: Library, target: Target) -> dict[str, np.ndarray]:
             poses = likely_poses(atlas.orientation.tilt)
             return {"affine": register_affine(template, _thumbnail(atlas, settings), poses)}
 
-        recipe = chosen.fingerprint, settings.coarse_mm, settings.hounsfield_window
+        recipe = (
+            chosen.fingerprint,
+            chosen.axis_order,
+            settings.coarse_mm,
+            settings.hounsfield_window,
+        )
         return np.array(atlas.derived("template", recipe, register)["affine"])
 
     scan = coarse_scan(target.scan, settings, settings.coarse_mm)

@@ -16,7 +16,7 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from atlasweave.runtime.vector_code import INT32, call_llvm, shuffle, vector_pointer
 
 Lanes = Any
-"""What `load` gives. It has `+`, `-`, `*` and `min`."""
+"""What `load` gives. It has `+`, `-`, `*`, `min` and `max`."""
 
 LANES = 16
 RUN = 8
@@ -71,6 +71,31 @@ def _call(builder: Any, name: str, arguments: Any) -> Any:
 @_operation
 def root(_: Any, values: Any) -> Any:
     return _LANES(_LANES), lambda _, builder, __, arguments: _call(builder, "sqrt", arguments)
+
+
+@_operation
+def total(_: Any, values: Any) -> Any:
+    return types.float32(_LANES), _folding(lambda builder, a, b: builder.fadd(a, b))
+
+
+@_operation
+def largest(_: Any, values: Any) -> Any:
+    return types.float32(_LANES), _folding(_larger)
+
+
+def _larger(builder: Any, first: Any, second: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", first, second), first, second)
+
+
+def _folding(combine: Callable[..., Any]) -> Callable[..., Any]:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        (values,) = arguments
+        while half := values.type.count // 2:
+            parts = (shuffle(builder, values, values, range(at, at + half)) for at in (0, half))
+            values = combine(builder, *parts)
+        return builder.extract_element(values, INT32(0))
+
+    return emit
 
 
 @_operation
@@ -146,3 +171,4 @@ _define(operator.add, lambda builder, first, second: builder.fadd(first, second)
 _define(operator.sub, lambda builder, first, second: builder.fsub(first, second))
 _define(operator.mul, lambda builder, first, second: builder.fmul(first, second))
 _define(min, lambda builder, a, b: builder.select(builder.fcmp_ordered("<", a, b), a, b))
+_define(max, _larger)

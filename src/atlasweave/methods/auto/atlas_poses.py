@@ -13,7 +13,7 @@ from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.localisation.atlas_summary import summary_of
 from atlasweave.localisation.locate import Search
-from atlasweave.methods.auto.initial import best_location
+from atlasweave.methods.auto.voting import best_location
 from atlasweave.runtime.execution import spread
 
 _TITLE = "Finding the atlases' poses"

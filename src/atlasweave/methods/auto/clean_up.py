@@ -1,7 +1,6 @@
 """The last touches: stray pieces go, and boundaries are smoothed."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import replace
+from collections.abc import Collection
 
 import numpy as np
 lazy from scipy.ndimage import label
@@ -10,63 +9,35 @@ from atlasweave.fusion.graph_cut import graph_cut
 from atlasweave.image.filters import dilate
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import Region, SoftLabels
-from atlasweave.library.arrays import Arrays
-from atlasweave.library.library import Library
-from atlasweave.methods.auto.leave_one_out import LeftOutCase, Training
-from atlasweave.methods.auto.stage import LearnedStage
-from atlasweave.methods.auto.state import Labelling
+from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.threads import thread_map
 
+_WHOLE_SHARE = 0.98
+_NEIGHBOURS = np.ones((3, 3, 3))
 
-class CleanUp:
-    """Keeps only the largest piece of each structure that gains from it."""
 
-    name = "clean_up"
-
-    def apply(self, library: Library, parameters: Arrays, labelling: Labelling) -> Labelling:
-        return _cleaned(labelling, parameters["in_one_piece"].tolist())
-
-    def learn(self, library: Library, training: Training) -> LearnedStage:
-        def cleaned(cases: Sequence[LeftOutCase], indices: Collection[int]) -> list[LeftOutCase]:
-            return thread_map(
-                lambda case: replace(case, labelling=_cleaned(case.labelling, indices)), cases
-            )
-
-        before = training.dice_by_structure
-        tried = training.with_cases(cleaned(training.cases, before))
-        chosen = [index for index, dice in tried.dice_by_structure.items() if dice > before[index]]
-        scores = [
-            old | {index: new[index] for index in chosen if index in old}
-            for old, new in zip(training.scores, tried.scores, strict=True)
-        ]
-        cases, refined = cleaned(training.cases, chosen), cleaned(training.refined, chosen)
-        training = replace(training, cases=cases, scores=scores, refined=refined)
-        return LearnedStage({"in_one_piece": np.array(chosen, int)}, training)
+def is_one_piece(region: Region) -> bool:
+    """But for specks."""
+    sizes = np.bincount(label(region.values > 0.5, _NEIGHBOURS)[0].ravel())[1:]
+    return bool(sizes.max(initial=0) >= _WHOLE_SHARE * sizes.sum())
 
 
 def largest_pieces(soft: SoftLabels, indices: Collection[int]) -> SoftLabels:
     """Keep only the largest connected piece of each chosen structure."""
-    kept = {
-        n: _largest_piece(region, soft.grid) for n, region in soft.regions.items() if n in indices
-    }
-    return SoftLabels(soft.grid, soft.regions | kept)
+    chosen = [index for index in soft.regions if index in indices]
+    kept = thread_map(lambda index: _largest_piece(soft.regions[index], soft.grid), chosen)
+    return SoftLabels(soft.grid, soft.regions | dict(zip(chosen, kept, strict=True)))
 
 
-def smoothed(labelling: Labelling, smoothness: float) -> Labelling:
-    """With the graph cut's labels, if there is to be one."""
+def smoothed(soft: SoftLabels, scan: ByteImage, smoothness: float) -> SoftLabels:
+    """The graph cut's labels, if there is to be one."""
     if not smoothness:
-        return labelling
-    scan = labelling.view.fine
-    labels = graph_cut(labelling.probabilities.resampled(scan.grid), scan, smoothness=smoothness)
-    return replace(labelling, probabilities=SoftLabels.of(labels))
-
-
-def _cleaned(labelling: Labelling, indices: Collection[int]) -> Labelling:
-    return replace(labelling, probabilities=largest_pieces(labelling.probabilities, indices))
+        return soft
+    return SoftLabels.of(graph_cut(soft.resampled(scan.grid), scan, smoothness=smoothness))
 
 
 def _largest_piece(region: Region, grid: Grid) -> Region:
-    pieces, count = label(region.values > 0.5, np.ones((3, 3, 3)))
+    pieces, count = label(region.values > 0.5, _NEIGHBOURS)
     if count < 2:
         return region
     largest = int(np.bincount(pieces[pieces > 0]).argmax())

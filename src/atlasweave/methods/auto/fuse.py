@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 
 import numpy as np
 
@@ -21,10 +22,9 @@ from atlasweave.methods.auto.options import AutoOptions
 from atlasweave.methods.auto.regions import AtlasRegion, View, fusion_mm
 from atlasweave.runtime.threads import thread_map
 
-REGIONAL_SHARPNESS = 5
-
+_REGIONAL_SHARPNESS = 5
 _FEW_VOTERS = 3
-"""With more, the regional vote and the corrector leave nothing for patches to gain."""
+"""With more, the regional vote and the U-Net leave nothing for patches to gain."""
 _PATCH_VOXELS = 32
 _WINDOW_VOXELS = 19
 _SHARPNESS = 1.2
@@ -41,11 +41,8 @@ class WarpedAtlas:
 
 @dataclass(frozen=True, eq=False)
 class Fusion:
-    majority: SoftLabels
-    regional: SoftLabels
-    """Each atlas is weighted by how well it matches around each voxel."""
-    best: SoftLabels
-    """The regional vote or, where patches are searched, its mean with theirs."""
+    vote: SoftLabels
+    """Each atlas is weighted by how well it matches around each voxel. Patches may vote too."""
     mismatch: float
     """The atlases' mean dissimilarity to the scan, over the structures."""
 
@@ -59,11 +56,10 @@ def fuse(
     for region in majority.regions.values():
         disputed[region.box] |= (region.values > 0) & (region.values < 1)
     regional = medium.regional_vote(start, disputed)
-    labelled = np.flatnonzero(majority.total() > 0.3)
-    mismatch = sum(float(volume.take(labelled).sum()) for volume in medium.dissimilarities)
-    mismatch /= max(len(labelled), 1) * len(aligned)
+    unlike, labelled = reduce(np.add, medium.dissimilarities) / len(aligned), majority.total() > 0.3
+    mismatch = float(unlike[labelled].sum()) / max(int(labelled.sum()), 1)
     if not _searches_patches(options, len(aligned)):
-        return Fusion(majority, regional, regional, mismatch)
+        return Fusion(regional, mismatch)
     band = disputed | boundary_band(start.voxels)
     patched = medium.patch_vote(start, band, options.context_weight)
     if options.fine_patches:
@@ -72,7 +68,7 @@ def fuse(
         patched = fine.patch_vote(start, boundary_band(start.voxels, 2), options.context_weight)
     if len(aligned) > 1:  # a lone atlas is sure of everything, and would outvote its patches
         patched = patched.blended(regional.resampled(patched.grid))
-    return Fusion(majority, regional, patched, mismatch)
+    return Fusion(patched, mismatch)
 
 
 def _searches_patches(options: AutoOptions, voters: int) -> bool:
@@ -81,7 +77,9 @@ def _searches_patches(options: AutoOptions, voters: int) -> bool:
     return voters <= _FEW_VOTERS or options.fine_patches or options.context_weight > 0
 
 
-def regional_dissimilarity(image: ByteImage, descriptors: np.ndarray, unit_mm: float) -> np.ndarray:
+def _regional_dissimilarity(
+    image: ByteImage, descriptors: np.ndarray, unit_mm: float
+) -> np.ndarray:
     """How unlike the target's `descriptors` an aligned image is around each voxel; at least 1."""
     differences = dissimilarity(self_similarity(image), descriptors)
     return gaussian(differences, 2 * unit_mm / image.grid.spacing_mm) + 1
@@ -104,7 +102,7 @@ class _Level:
         labels = thread_map(
             lambda atlas: warp_labels(atlas.region.labels, scan.grid, atlas.warp), aligned
         )
-        labels = abstaining(labels, [atlas.region.atlas.indices for atlas in aligned])
+        labels = abstaining(labels, [atlas.region.atlas.known_indices for atlas in aligned])
         majority, descriptors = majority_vote(labels), self_similarity(scan)
         samples = np.flatnonzero(majority.total() > 0)
         samples = samples[:: len(samples) // _MATCHED_SAMPLES + 1]
@@ -112,7 +110,7 @@ class _Level:
         def compare(atlas: WarpedAtlas) -> tuple[ByteImage, np.ndarray]:
             image = warp_scan(getattr(atlas.region.view, name), scan.grid, atlas.warp)
             image = matched(image, scan, samples)
-            return image, regional_dissimilarity(image, descriptors, unit_mm)
+            return image, _regional_dissimilarity(image, descriptors, unit_mm)
 
         images, dissimilarities = zip(*thread_map(compare, aligned), strict=True)
         return cls(scan, images, dissimilarities, labels, majority, unit_mm)
@@ -121,7 +119,7 @@ class _Level:
         flat = np.flatnonzero(band)
         distances = np.stack([volume.take(flat) for volume in self.dissimilarities], axis=1)
         labels = np.stack([volume.voxels.take(flat) for volume in self.labels], axis=1)
-        votes = weighted_votes(distances, labels, sharpness=REGIONAL_SHARPNESS)
+        votes = weighted_votes(distances, labels, sharpness=_REGIONAL_SHARPNESS)
         return votes.onto(start, np.argwhere(band))
 
     def patch_vote(self, start: LabelMap, band: np.ndarray, context_weight: float) -> SoftLabels:

@@ -1,100 +1,79 @@
-"""Atlases in the role of new scans, each labelled from those of other subjects."""
+"""Atlases in the role of new scans, each voted on by those of other subjects."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import compress
 
 import numpy as np
 
+from atlasweave.formats.sparse import where_annotated
+from atlasweave.fusion.votes import has_vote
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
+from atlasweave.image.volumes import UNANNOTATED, LabelMap
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
-from atlasweave.methods.auto.initial import initial_labelling
 from atlasweave.methods.auto.options import AutoOptions
 from atlasweave.methods.auto.regions import AtlasRegion
-from atlasweave.methods.auto.state import Labelling
+from atlasweave.methods.auto.state import Voted
+from atlasweave.methods.auto.voting import FEW_VOTERS, MANY_VOTERS, vote_on
 from atlasweave.runtime.execution import spread
 from atlasweave.runtime.threads import thread_map
 
 _FEWEST_CASES, _MOST_CASES = 8, 64
-_BOXED_VOXELS_IN_HAND = 8e7
-"""A case holds about 20 bytes for each voxel in the box of each structure."""
-_SOUND_SHARE = 0.6
-"""Of the median Dice. Labels that fusion misses by more are likely wrong."""
-
-type Scores = Sequence[dict[int, float]]
-"""For each case, Dice by structure index."""
+_CASES_FOR_VOTERS, _LEAST_GAIN = 4, 0.01
+_GOOD_VOTE_DICE = 0.8
+"""Above it, the networks make up for what further voters would add."""
+_VOXELS_IN_HAND = 1e8
+"""A case holds about 8 bytes for each voxel of its region."""
 
 
 @dataclass(frozen=True, eq=False)
 class LeftOutCase:
     atlas: Atlas
     subject: int
-    """Cases of one subject share this number, and always fall into one fold."""
-    labelling: Labelling
+    """Cases of one subject share this number, and are always held out together."""
+    voted: Voted
 
     def truth(self) -> SoftLabels:
-        return SoftLabels.of(self.atlas.labels()).turned(self.labelling.order)
+        return SoftLabels.of(self.atlas.labels()).turned(self.voted.order)
 
-    def dice(self) -> dict[int, float]:
-        """On the atlas's own grid."""
-        truth = self.truth()
-        return self.labelling.probabilities.resampled(truth.grid).dice(truth)
+    def dice(self, probabilities: SoftLabels) -> dict[int, float]:
+        """By structure index, on the atlas's own grid. Only voxels that were drawn count."""
+        truth, drawn = self.atlas.labels(), self.atlas.annotated()
+        found = probabilities.turned(self.voted.order.inverse).resampled(truth.grid).labels()
+        found_soft, true_soft = (SoftLabels.of(where_annotated(m, drawn)) for m in (found, truth))
+        return found_soft.dice(true_soft)
 
-    def wrong_voxels(self) -> int:
-        """On the fine grid."""
-        grid, maps = self.labelling.view.fine.grid, (self.labelling.probabilities, self.truth())
-        found, true = (soft.resampled(grid).labels() for soft in maps)
-        return int(np.count_nonzero(found.voxels != true.voxels))
-
-
-@dataclass(frozen=True, eq=False)
-class Training:
-    """The left-out cases, after the stages that have been learned so far."""
-
-    cases: Sequence[LeftOutCase]
-    scores: Scores
-    training_atlases: frozenset[str]
-    """Those whose labels are sound enough to learn from."""
-    refined: Sequence[LeftOutCase] = ()
-    """The few that also went through the U-Net, before it had seen them."""
-
-    @classmethod
-    def of(cls, cases: Sequence[LeftOutCase]) -> Training:
-        scores = thread_map(LeftOutCase.dice, cases)
-        means = np.array([np.mean(list(dice.values())) for dice in scores])
-        sound = compress(cases, means >= _SOUND_SHARE * np.median(means))
-        return cls(cases, scores, frozenset(case.atlas.name for case in sound))
-
-    def with_cases(self, cases: Sequence[LeftOutCase]) -> Training:
-        return replace(self, cases=cases, scores=thread_map(LeftOutCase.dice, cases))
-
-    @property
-    def dice_by_structure(self) -> dict[int, float]:
-        return {
-            index: float(np.mean([dice[index] for dice in self.scores if index in dice]))
-            for index in sorted(set().union(*self.scores))
-        }
-
-    @property
-    def mean_dice(self) -> float:
-        return float(np.mean(list(self.dice_by_structure.values())))
-
-    def dice_by_atlas(self, library: Library) -> dict[str, dict[int, float]]:
-        """By name and label id."""
-        return {
-            case.atlas.name: {library.structures[index - 1].id: dice[index] for index in dice}
-            for case, dice in zip(self.cases, self.scores, strict=True)
-        }
+    def annotated(self) -> LabelMap | None:
+        """1 where the truth is drawn or filled in. None stands for everywhere."""
+        if self.atlas.annotated() is None:
+            return None
+        labels = self.atlas.labels(unknown=UNANNOTATED)
+        return self.voted.order.volume(
+            LabelMap(has_vote(labels.voxels).view(np.uint8), labels.grid)
+        )
 
 
 def case_count(library: Library) -> int:
     """How many atlases to label from the others: as many as fit in memory together."""
     regions = (AtlasRegion.of(atlas, library.settings) for atlas in library.atlases)
-    boxed = float(np.mean([region.boxed_voxels for region in regions]))
-    return int(np.clip(_BOXED_VOXELS_IN_HAND / max(boxed, 1), _FEWEST_CASES, _MOST_CASES))
+    voxels = np.mean([region.labels.voxels.size for region in regions])
+    return int(np.clip(_VOXELS_IN_HAND / voxels, _FEWEST_CASES, _MOST_CASES))
+
+
+def voter_count(library: Library) -> int:
+    """Many voters take time, which pays only where anatomy varies much."""
+    if len(library.atlases) <= FEW_VOTERS + 1:
+        return MANY_VOTERS
+
+    def mean_dice(voters: int) -> float:
+        cases = leave_one_out(library, AutoOptions(atlases=voters), _CASES_FOR_VOTERS)
+        scores = thread_map(lambda case: case.dice(case.voted.vote), cases)
+        return float(np.mean([value for dice in scores for value in dice.values()] or [0]))
+
+    with_few = mean_dice(FEW_VOTERS)
+    pays = with_few < _GOOD_VOTE_DICE and mean_dice(MANY_VOTERS) > with_few + _LEAST_GAIN
+    return MANY_VOTERS if pays else FEW_VOTERS
 
 
 def leave_one_out(library: Library, options: AutoOptions, most: int) -> list[LeftOutCase]:
@@ -107,9 +86,7 @@ def leave_one_out(library: Library, options: AutoOptions, most: int) -> list[Lef
     places = np.linspace(0, len(atlases) - 1, min(len(atlases), most)).round()
     label = partial(_label_from_others, library, options, subject_of)
     found = spread("Labelling atlases from each other", label, [atlases[int(n)] for n in places])
-    cases = [case for case in found if case]
-    numbers = sorted({case.subject for case in cases})
-    return [replace(case, subject=numbers.index(case.subject)) for case in cases]
+    return [case for case in found if case]
 
 
 def _label_from_others(
@@ -118,5 +95,5 @@ def _label_from_others(
     subject = subject_of[atlas.name]
     others = tuple(other for other in library.atlases if subject_of[other.name] != subject)
     target = Target(atlas.scan(), atlas.orientation)
-    labelling = initial_labelling(replace(library, atlases=others), target, options)
-    return LeftOutCase(atlas, subject, labelling) if labelling else None
+    voted = vote_on(replace(library, atlases=others), target, options)
+    return LeftOutCase(atlas, subject, voted) if voted else None

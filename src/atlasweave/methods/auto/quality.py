@@ -1,171 +1,155 @@
-"""The Dice to expect of a result, and reasons to doubt it, learned from left-out atlases."""
+"""What is usual for each structure, and the Dice to expect of a result that departs from it."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from atlasweave.library.library import Library
-from atlasweave.methods.auto.leave_one_out import LeftOutCase, Training
-from atlasweave.methods.auto.state import Labelling
-from atlasweave.runtime.threads import thread_map
+from atlasweave.image.resample import rescale_scan
+from atlasweave.image.soft_labels import Region, SoftLabels
+from atlasweave.methods.auto.state import Voted
 
-_LIKELY_SLOPES = np.array([0.1, 0.7, 0.1, 0.6])
-_SLOPE_DEVIATIONS = np.array([0.1, 0.5, 0.3, 0.4])
-"""A few cases cannot settle the slopes, so they are drawn towards these."""
-_LEAST_AGREEMENT = 0.05
-"""Scans of another anatomy stay below this share of agreeing forest votes."""
-_MOST_MISMATCH = 55.0
-"""For a library too small to show what is usual."""
-_DOUBTFUL_SHARE = 0.75
-"""Of the usual Dice."""
-_MIXED_HANDEDNESS = 0.25
-"""With so many atlases mirrored, as in crops of both sides, a mirrored scan is normal."""
+_BLUR_SLOPE, _DEPARTURE_SLOPE, _SMALLNESS_SLOPE = 0.8, 1.3, 0.4
+"""Of the log odds against a structure. They were fitted to held-out atlases of several anatomies,
+both sound and made to fail, as one library has too few failures to learn them from."""
+_FAR_DEPARTURE = 1.3
+_FEWEST_TO_TRIM = 10
+"""With so many atlases, the most extreme one does not set a structure's range."""
 
-type QualityFeatures = Mapping[int, np.ndarray]
-"""For each structure found: its log volume, then measures that rise with its Dice."""
+type Dice = Mapping[int, float]
 
 
-def quality_features(labelling: Labelling) -> QualityFeatures:
-    """How crisp the estimate is, and how well the vote and the uncorrected map bear it out."""
-    final, features = labelling.probabilities, {}
-    votes = labelling.majority.resampled(final.grid).regions
-    steadiness = labelling.uncorrected.resampled(final.grid).dice(final)
-    for index, region in final.regions.items():
+class Traits(NamedTuple):
+    """What can be seen of one structure in a result, without its truth."""
+
+    volume_ml: float
+    grey: float
+    """Its mean level in the first channel."""
+    blur: float
+    """The log of the Dice that its own probabilities expect to lose."""
+    departure: float
+    """The log of the Dice that it loses against the vote."""
+    is_cut: bool
+    """Whether it touches the edge of the view."""
+
+
+def traits_of(voted: Voted, found: SoftLabels) -> dict[int, Traits]:
+    """For each structure that is likelier than not somewhere."""
+    grid = found.grid
+    votes, scan = voted.vote.resampled(grid).regions, rescale_scan(voted.channels[0], grid)
+    traits = {}
+    for index, region in found.regions.items():
         chosen = region.values > 0.5
         if size := np.count_nonzero(chosen):
-            crispness = 2 * region.values[chosen].sum() / (size + region.values.sum())
-            support = 0.0
-            if vote := votes.get(index):
-                support = 2 * vote.within(region.box)[chosen].sum() / (size + vote.values.sum())
-            log_volume = np.log(size * final.grid.voxel_ml)
-            features[index] = np.array([log_volume, crispness, support, steadiness[index]])
-    return features
+            traits[index] = Traits(
+                size * grid.voxel_ml,
+                float(scan.voxels[region.box][chosen].mean()),
+                _log_loss(region, region, chosen),
+                _log_loss(votes.get(index), region, chosen),
+                any(
+                    (span.start == 0 and chosen.take(0, axis).any())
+                    or (span.stop == grid.shape[axis] and chosen.take(-1, axis).any())
+                    for axis, span in enumerate(region.box)
+                ),
+            )
+    return traits
+
+
+def _log_loss(belief: Region | None, region: Region, chosen: np.ndarray) -> float:
+    """Of the soft Dice between some probabilities and the `chosen` voxels of a region."""
+    if belief is None:
+        return 0
+    shared = belief.within(region.box)[chosen].sum()
+    return float(np.log(1.01 - 2 * shared / (np.count_nonzero(chosen) + belief.values.sum())))
 
 
 @dataclass(frozen=True, eq=False)
 class QualityEstimator:
-    """Dice as each structure's usual one, plus a linear term in how its features depart."""
+    """Arrays have a row for each structure index, which is NaN if no atlas has it."""
 
     usual_dice: np.ndarray
-    usual_features: np.ndarray
-    slopes: np.ndarray
+    usual_losses: np.ndarray
+    """The blur and the departure of held-out atlases."""
+    volumes_ml: np.ndarray
+    greys: np.ndarray
+    """Each has the least, the median and the most among the atlases' own labels."""
     agreements: np.ndarray
     mismatches: np.ndarray
+    asymmetries: np.ndarray
     """Of each atlas, with the others aligned to it."""
 
     @classmethod
     def fit(
         cls,
-        features: Sequence[QualityFeatures],
-        dice: Sequence[Mapping[int, float]],
-        fits: Sequence[tuple[float, float]],
-        structure_count: int,
+        dice: Sequence[Dice],
+        truths: Sequence[Mapping[int, Traits]],
+        results: Sequence[Mapping[int, Traits]],
+        fits: Sequence[tuple[float, float, float]],
+        label_count: int,
     ) -> QualityEstimator | None:
-        """`fits` holds each case's agreement and mismatch."""
-        rows = [
-            (index, scores[index], *found[index])
-            for found, scores in zip(features, dice, strict=True)
-            for index in found.keys() & scores.keys()
-        ]
-        if not rows:
+        """`results` are of held-out atlases. `fits` has each atlas's last three fields."""
+        losses = [(n, t.blur, t.departure) for result in results for n, t in result.items()]
+        if not losses:
             return None
-        table = np.array(rows)
-        indices, values = table[:, 0].astype(int), table[:, 1:]
-        usual = np.tile(np.median(values, axis=0), (structure_count + 1, 1))
-        for index in np.unique(indices):
-            usual[index] = np.median(values[indices == index], axis=0)
-        changes = _changes(values[:, 1:], usual[indices, 1:])
-        gains = values[:, 0] - usual[indices, 0]
-        pull = np.diag((np.mean(gains**2) + 1e-4) / _SLOPE_DEVIATIONS**2)
-        slopes = np.linalg.solve(
-            changes.T @ changes + pull, changes.T @ gains + pull @ _LIKELY_SLOPES
-        )
-        return cls(usual[:, 0], usual[:, 1:], np.maximum(slopes, 0), *np.array(fits).T)
+        table, usual_dice = np.array(losses), np.full(label_count + 1, np.nan)
+        usual_losses = np.tile(np.median(table[:, 1:], axis=0), (label_count + 1, 1))
+        volumes_ml, greys = np.full((2, label_count + 1, 3), np.nan)
+        for index in set().union(*truths) & set().union(*dice):
+            usual_dice[index] = np.median([scores[index] for scores in dice if index in scores])
+            seen = [truth[index] for truth in truths if index in truth]
+            volumes_ml[index] = _range([traits.volume_ml for traits in seen])
+            greys[index] = _range([traits.grey for traits in seen])
+            if len(rows := table[table[:, 0] == index, 1:]):
+                usual_losses[index] = np.median(rows, axis=0)
+        return cls(usual_dice, usual_losses, volumes_ml, greys, *np.array(fits).T)
 
-    def shifted(
-        self, before: Sequence[QualityFeatures], after: Sequence[QualityFeatures]
-    ) -> QualityEstimator:
-        """For results that go through a further stage, which changed these cases' features."""
-        usual = self.usual_features.copy()
-        for index in range(len(usual)):
-            pairs = zip(before, after, strict=True)
-            if changes := [
-                new[index] - old[index] for old, new in pairs if index in old and index in new
-            ]:
-                usual[index] += np.median(changes, axis=0)
-        return replace(self, usual_features=usual)
-
-    def confidence(self, features: QualityFeatures) -> dict[int, float]:
-        """The Dice to expect of each structure that was found."""
-        expected = {
-            index: self.usual_dice[index] + _changes(row, self.usual_features[index]) @ self.slopes
-            for index, row in features.items()
-        }
-        return {index: float(np.clip(dice, 0, 0.99)) for index, dice in expected.items()}
-
-
-def learn_quality(library: Library, training: Training) -> QualityEstimator | None:
-    def features_of(cases: Sequence[LeftOutCase]) -> dict[str, QualityFeatures]:
-        return dict(
-            thread_map(lambda case: (case.atlas.name, quality_features(case.labelling)), cases)
-        )
-
-    before, after = features_of(training.cases), features_of(training.refined)
-    fits = [(case.labelling.agreement, case.labelling.mismatch) for case in training.cases]
-    estimator = QualityEstimator.fit(
-        list(before.values()), training.scores, fits, len(library.structures)
-    )
-    return estimator and estimator.shifted([before[name] for name in after], list(after.values()))
-
-
-def mirror_doubts(library: Library, labelling: Labelling) -> tuple[str, ...]:
-    mirrored_share = np.mean([atlas.axis_order.mirrors for atlas in library.atlases])
-    if mirrored_share >= _MIXED_HANDEDNESS:
-        return ()
-    if labelling.order.mirrors:
+    def excess(self, index: int, traits: Traits) -> tuple[float, float, float]:
+        """What blur, departure and smallness each add to the log odds against a structure."""
+        blur, departure = self.usual_losses[index]
+        smallness = 0 if traits.is_cut else np.log(self.volumes_ml[index, 1] / traits.volume_ml)
         return (
-            "Its anatomy is a mirror image of the atlases', so its header or theirs has left and "
-            "right exchanged, or the slices reversed. The labels follow the anatomy.",
+            _BLUR_SLOPE * (traits.blur - blur),
+            _DEPARTURE_SLOPE * (traits.departure - departure),
+            _SMALLNESS_SLOPE * max(smallness, 0),
         )
-    if labelling.may_be_mirrored:
-        return (
-            "Its mirror image fits the atlases a little better than it does. The labels follow "
-            "the header: check that it does not have left and right exchanged.",
-        )
-    return ()
+
+    def departs_far(self, traits: Mapping[int, Traits]) -> bool:
+        """Whether a result lies much further from its vote than the atlases' results did."""
+        if not traits:
+            return False
+        departures = [seen.departure for seen in traits.values()]
+        usual = self.usual_losses[list(traits), 1]
+        return bool(np.exp(departures).sum() > _FAR_DEPARTURE * np.exp(usual).sum())
+
+    def confidence(self, index: int, traits: Traits) -> float:
+        """The Dice to expect."""
+        usual = np.clip(self.usual_dice[index], 0.01, 0.99)
+        return float(usual / (usual + (1 - usual) * np.exp(sum(self.excess(index, traits)))))
 
 
-def doubts_about(
-    agreement: float,
-    mismatch: float,
-    confidence: Mapping[int, float],
-    estimator: QualityEstimator | None,
-) -> tuple[str, ...]:
-    """Reasons to distrust a whole scan's labels."""
-    # Where one small structure is labelled, few votes agree even on the atlases.
-    if agreement < min(_LEAST_AGREEMENT, 0.5 * np.median(estimator.agreements) if estimator else 1):
-        return (
-            "The scan is unlike the library: the atlases do not agree on where they lie in it.",
-        )
-    limit = _MOST_MISMATCH
-    if estimator:
-        # An atlas that was itself misplaced must not excuse a misplaced scan.
-        usual = np.median(estimator.mismatches)
-        limit = float(np.clip(1.08 * estimator.mismatches.max(), 1.15 * usual, 1.25 * usual))
-    if mismatch > limit:
-        return ("The scan is unlike the library: even aligned, the atlases do not resemble it.",)
-    if estimator and confidence:
-        expected, usual = (
-            np.mean(list(confidence.values())),
-            estimator.usual_dice[list(confidence)].mean(),
-        )
-        if expected < _DOUBTFUL_SHARE * usual:
-            return (f"Its expected Dice is {expected:.2f}, against {usual:.2f} for the atlases.",)
-    return ()
+def projected[Case](votes: Mapping[Case, Dice], tested: Mapping[Case, Dice]) -> dict[Case, Dice]:
+    """Each case's final Dice: as tested, or else its vote's with the usual share of error gone.
+
+    A few tests say little of one structure, so each share is drawn towards the common one. A vote
+    that mostly misses is seldom mended, and keeps more of its error.
+    """
+    errors: dict[int, np.ndarray] = {}
+    for case, dice in tested.items():
+        for index, value in dice.items():
+            errors[index] = errors.get(index, 0) + np.array([1 - value, 1 - votes[case][index]])
+    usual = np.mean([*errors.values()] or [np.zeros(2)], axis=0) / max(len(tested), 1) + 1e-6
+
+    def final(index: int, dice: float) -> float:
+        after, before = errors.get(index, 0) + 2 * usual
+        return float(max(1 - (1 - dice) * (after / before) ** min(2 * dice, 1), 0))
+
+    return {
+        case: tested.get(case) or {index: final(index, value) for index, value in dice.items()}
+        for case, dice in votes.items()
+    }
 
 
-def _changes(features: np.ndarray, usual: np.ndarray) -> np.ndarray:
-    changes = features - usual
-    changes[..., 0] = np.clip(changes[..., 0], -2, 0)  # too small is a bad sign; large is not
-    return changes
+def _range(values: Sequence[float]) -> tuple[float, float, float]:
+    ordered, trim = sorted(values), len(values) >= _FEWEST_TO_TRIM
+    return ordered[trim], float(np.median(ordered)), ordered[-1 - trim]

@@ -5,11 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.alignment.moments import Moments
 from atlasweave.fusion.geodesic import euclidean_distance
 from atlasweave.image.grid import Box, Grid, transform_points
 from atlasweave.image.resample import rescale_scan
-from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import ByteImage, LabelMap
 from atlasweave.library.atlas import Arrays, Atlas
 from atlasweave.library.library import Library
@@ -65,20 +63,6 @@ class AtlasRegion:
         view = View(ByteImage(*placed("fine")), ByteImage(*placed("medium")))
         return cls(atlas, view, LabelMap(*placed("labels")), LabelMap(*placed("focus")), arrays)
 
-    @property
-    def boxed_voxels(self) -> int:
-        """The summed sizes of the structures' boxes in `labels`."""
-        return int(np.diff(self.arrays["boxes"].reshape(-1, 3, 2)).prod(axis=1).sum())
-
-    def structure(self, index: int) -> tuple[Box, Moments] | None:
-        """Where one structure lies in `labels`, if it does."""
-        rows = np.flatnonzero(self.arrays["indices"] == index)
-        if not len(rows):
-            return None
-        box = tuple(slice(*span) for span in self.arrays["boxes"][rows[0]].tolist())
-        names = "volumes_ml", "centres_mm", "covariances_mm2"
-        return box, Moments(*(self.arrays[name][[index - 1]] for name in names))
-
 
 @dataclass(frozen=True, eq=False)
 class PlacedAtlas:
@@ -124,7 +108,7 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     view, labels = View.of(cropped.image, settings), cropped.labels
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
     covered = cropped.original_labels.resampled(coarse).total() > 0
-    points, boxes = np.argwhere(covered), label_boxes(labels.voxels)
+    points = np.argwhere(covered)
     focus = _focus_on(covered, coarse, _FOCUS_RADIUS * settings.context_mm)
     volumes: dict[str, ByteImage | LabelMap] = {
         "fine": view.fine,
@@ -135,8 +119,5 @@ def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
     return {
         **{name: volume.voxels for name, volume in volumes.items()},
         **{f"{name}_affine": volume.grid.affine for name, volume in volumes.items()},
-        **vars(Moments.of(labels, max(atlas.indices))),
-        "indices": np.array(list(boxes), int),
-        "boxes": np.array([[(span.start, span.stop) for span in box] for box in boxes.values()]),
         "outline_mm": coarse.to_mm(points[:: len(points) // 2000 + 1]),
     }

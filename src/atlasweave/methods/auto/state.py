@@ -2,35 +2,33 @@
 
 from dataclasses import dataclass
 
-import numpy as np
-
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.methods.auto.regions import View
+from atlasweave.image.volumes import ByteImage
+from atlasweave.localisation.locate import Location
 
 
 @dataclass(frozen=True, eq=False)
-class Labelling:
-    """One scan's segmentation so far."""
+class Voted:
+    """A scan's labelled region, and the atlases' vote on it."""
 
-    order: AxisOrder
-    """What has turned the scan's canonical frame into that of all the other fields."""
-    view: View
-    affines: dict[str, np.ndarray]
-    """From the scan's mm to those of each atlas that voted, best first."""
-    agreement: float
-    """The share of the forests' votes that agree on where the region is."""
+    location: Location
+    is_evened: bool
+    """Whether weak shading was removed too."""
+    channels: tuple[ByteImage, ...]
+    """On the fine grid."""
+    voters: tuple[str, ...]
+    """The atlases' names, best first."""
     mismatch: float
     """How unlike the scan the aligned atlases remain, in descriptor grey levels."""
-    majority: SoftLabels
-    """The atlases' unweighted vote."""
     vote: SoftLabels
-    """Their latest weighted vote."""
-    context: tuple[SoftLabels, ...]
-    """The earlier maps that the next corrector sees beside `probabilities`."""
-    uncorrected: SoftLabels
-    """What the last corrector was given."""
-    probabilities: SoftLabels
-    """The best estimate."""
-    may_be_mirrored: bool = False
-    """Its mirror image fits a little better, but not by enough to overrule the header."""
+    asymmetry: float = 1
+    """By how much it correlates better with the atlases than its mirror image does.
+
+    It is 1 where the forests' votes leave no doubt.
+    """
+
+    @property
+    def order(self) -> AxisOrder:
+        """What has turned the scan's canonical frame into that of the channels and the vote."""
+        return self.location.order

@@ -1,4 +1,4 @@
-"""A small neural network that tells, from a voxel's features, whether it is in a structure."""
+"""A multilayer perceptron that tells, from a voxel's features, whether it is in a structure."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from atlasweave.learning.optimisers import adam, rate_share
+from atlasweave.learning.optimisers import adam
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.threads import chunks
 
@@ -14,7 +14,7 @@ _HIDDEN = (80, 32)
 _BATCH = 256
 _EPOCHS = 3
 _FEWEST_STEPS, _MOST_STEPS = 400, 5000
-_RATE = 3e-3
+_RATE, _WARM_UP_STEPS = 3e-3, 100
 # Neighbouring voxels are hardly independent examples, so both of these are strong.
 _DECAY = 0.6
 _NOISE = 0.12
@@ -35,7 +35,7 @@ class Examples:
 
 
 @dataclass(frozen=True, eq=False)
-class Network:
+class Perceptron:
     """Two hidden layers. Structures share the weights, and each has its own biases."""
 
     weights: tuple[np.ndarray, ...]
@@ -49,7 +49,7 @@ class Network:
         return layers | {"limits": self.limits}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Network:
+    def from_arrays(cls, arrays: Mapping[str, np.ndarray]) -> Perceptron:
         weights = tuple(arrays[f"weights{n}"] for n in range(3))
         return cls(weights, tuple(arrays[f"biases{n}"] for n in range(3)), arrays["limits"])
 
@@ -83,13 +83,13 @@ class Network:
         return by_weights[::-1] + by_biases[::-1]
 
 
-def train_network(examples: Examples, structure_count: int, *, seed: int) -> Network:
+def train_perceptron(examples: Examples, structure_count: int, *, seed: int) -> Perceptron:
     """AdamW on random batches, at a rate that falls to zero."""
     random = np.random.default_rng(seed)
     sample = examples.features[:: len(examples.features) // 20_000 + 1].astype(np.float32)
     mean, gain = sample.mean(axis=0), 1 / (sample.std(axis=0) + np.float32(0.02))
     sizes = [len(mean), *_HIDDEN, 1]
-    network = Network(
+    perceptron = Perceptron(
         tuple(
             random.normal(0, inputs**-0.5, (inputs, outputs)).astype(np.float32)
             for inputs, outputs in pairwise(sizes)
@@ -97,24 +97,24 @@ def train_network(examples: Examples, structure_count: int, *, seed: int) -> Net
         tuple(np.zeros((structure_count + 1, size), np.float32) for size in sizes[1:]),
         np.percentile(sample, [0.05, 99.95], axis=0).astype(np.float32),
     )
-    parameters = [array.ravel() for array in network.weights + network.biases]
+    parameters = [array.ravel() for array in perceptron.weights + perceptron.biases]
     moments = [np.zeros((2, len(array)), np.float32) for array in parameters]
     jitter = (random.standard_normal((8192, len(mean))) * _NOISE).astype(np.float32)
     steps = int(np.clip(_EPOCHS * len(examples.targets) / _BATCH, _FEWEST_STEPS, _MOST_STEPS))
     for step in range(steps):
         rows = random.integers(len(examples.targets), size=_BATCH)
-        features = (examples.features[rows].clip(*network.limits) - mean) * gain
+        features = (examples.features[rows].clip(*perceptron.limits) - mean) * gain
         features += jitter[random.integers(len(jitter) - _BATCH) :][:_BATCH]
         batch = Examples(features, examples.structures[rows], examples.targets[rows])
-        learning_rate = _RATE * rate_share(step, steps, warm_up=100)
-        for n, gradient in enumerate(network.gradients(batch)):
-            adam(
-                parameters[n], gradient.ravel(), moments[n], learning_rate, _DECAY if n < 3 else 0.0
-            )
+        learning_rate = _RATE * min((step + 1) / _WARM_UP_STEPS, 1) * (1 - step / steps)
+        for n, gradient in enumerate(perceptron.gradients(batch)):
+            if n < len(perceptron.weights):
+                parameters[n] *= 1 - learning_rate * _DECAY
+            adam(parameters[n], gradient.ravel(), moments[n], learning_rate)
     # Standardising the features becomes part of the first layer.
-    network.weights[0][:] *= gain[:, None]
-    network.biases[0][:] -= mean @ network.weights[0]
-    return network
+    perceptron.weights[0][:] *= gain[:, None]
+    perceptron.biases[0][:] -= mean @ perceptron.weights[0]
+    return perceptron
 
 
 def _sigmoid(logits: np.ndarray) -> np.ndarray:

@@ -1,7 +1,7 @@
-"""Convolutions of float32 volumes with channels last, and their gradients.
+"""Matrix products of float32 volumes with channels last, read and written in place.
 
-Each is a matrix product with the volume's windows, which are read in place through two tables of
-offsets. Swapping the tables gives the transposed product that a gradient needs.
+A matrix is a flat array with two tables of offsets, one for its rows and one for its columns.
+Swapping the tables transposes it.
 """
 
 from dataclasses import dataclass
@@ -14,18 +14,21 @@ from atlasweave.runtime.kernels import inlined, kernel
 from atlasweave.runtime.lanes import LANES, load, multiply_add, repeated, store
 
 Sides = tuple[int, ...]
+Matrix = tuple[np.ndarray, np.ndarray, np.ndarray]
+"""`values[rows[:, None] + columns]`."""
 
 _ROWS = 6
 """Their sums fill twelve of AVX2's sixteen registers."""
 _STEPS_AT_ONCE = 448
 _ROWS_AT_ONCE = 32 * _ROWS
+_VOXEL = (1, 1, 1)
 
 
 @dataclass(frozen=True, eq=False)
 class Windows:
     """A matrix with a row for each window of a volume, and a column for each tap and channel."""
 
-    volume: np.ndarray
+    values: np.ndarray
     shape: Sides
     """How many windows lie along each axis."""
     corners: np.ndarray
@@ -34,67 +37,51 @@ class Windows:
     @classmethod
     def around(cls, volume: np.ndarray, sides: Sides) -> Windows:
         """Centred on each voxel, with zeros beyond the volume. The sides are odd."""
-        padded = _padded(volume, *(side // 2 for side in sides))
-        return cls(padded, *_tables(padded.shape, sides, (1, 1, 1)))
+        padded = np.pad(volume, [(side // 2, side // 2) for side in (*sides, 0)])
+        return cls(padded.ravel(), *_tables(padded.shape, sides, _VOXEL))
 
     @classmethod
-    def tiling(cls, volume: np.ndarray, sides: Sides) -> Windows:
+    def tiling(cls, volume: np.ndarray, sides: Sides = _VOXEL) -> Windows:
         """Side by side."""
-        return cls(volume, *_tables(volume.shape, sides, sides))
+        return cls(volume.ravel(), *_tables(volume.shape, sides, sides))
 
     def times(self, weights: np.ndarray) -> np.ndarray:
         """A volume with a channel for each of the weights' columns: a multiple of 16."""
-        return _product(self.volume.ravel(), self.corners, self.taps, weights).reshape(
-            *self.shape, -1
-        )
+        result = np.empty((*self.shape, weights.shape[1]), np.float32)
+        multiply(self._matrix, np.ascontiguousarray(weights), Windows.tiling(result)._matrix, False)
+        return result
 
     def gradient(self, upstream: np.ndarray) -> np.ndarray:
         """By the weights of `times`, given that by its result."""
-        upstream = upstream.reshape(len(self.corners), -1)
-        return _product(self.volume.ravel(), self.taps, self.corners, upstream)
+        transposed = Windows(self.values, (1, 1, len(self.taps)), self.taps, self.corners)
+        return transposed.times(upstream.reshape(len(self.corners), -1))[0, 0]
+
+    def add(self, volume: np.ndarray, weights: np.ndarray) -> None:
+        """To each window, add one voxel of a smaller volume times the weights."""
+        multiply(Windows.tiling(volume)._matrix, np.ascontiguousarray(weights), self._matrix, True)
+
+    @property
+    def _matrix(self) -> Matrix:
+        return self.values, self.corners, self.taps
 
 
-def turned(weights: np.ndarray, sides: Sides) -> np.ndarray:
-    """The weights that carry a gradient back through `Windows.around`."""
-    by_tap = weights.reshape(int(np.prod(sides)), -1, weights.shape[1])
-    return np.ascontiguousarray(by_tap[::-1].mT).reshape(-1, by_tap.shape[1])
-
-
-def untiled(volume: np.ndarray, weights: np.ndarray, sides: Sides) -> np.ndarray:
-    """A larger volume, in which each voxel has become a tile: its channels times the weights."""
-    tiles = volume.reshape(-1, len(weights)) @ weights
-    tiles = tiles.reshape(*volume.shape[:3], *sides, -1).transpose(0, 3, 1, 4, 2, 5, 6)
-    return tiles.reshape(*np.multiply(volume.shape[:3], sides), -1)
-
-
-@lru_cache(maxsize=32)
+@lru_cache(maxsize=64)
 def _tables(shape: Sides, sides: Sides, strides: Sides) -> tuple[Sides, np.ndarray, np.ndarray]:
     space, channels = shape[:3], shape[3]
     counts = tuple((np.subtract(space, sides) // strides + 1).tolist())
-    corners = flat_offsets(np.indices(counts).reshape(3, -1).T * strides, space) * channels
+    i, j, k = np.indices(counts, np.uint32, sparse=True)
+    di, dj, dk = (flat_offsets(np.diag(strides), space) * channels).tolist()
     taps = flat_offsets(np.indices(sides).reshape(3, -1).T, space)[:, None] * channels
-    return counts, corners.astype(np.uint32), (taps + np.arange(channels)).ravel().astype(np.uint32)
+    corners = (i * di + j * dj + k * dk).ravel()
+    return counts, corners, (taps + np.arange(channels)).ravel().astype(np.uint32)
 
 
 @kernel
-def _padded(volume: np.ndarray, di: int, dj: int, dk: int) -> np.ndarray:
-    ni, nj, nk, channels = volume.shape
-    result = np.zeros((ni + 2 * di, nj + 2 * dj, nk + 2 * dk, channels), np.float32)
-    for i in range(ni):
-        for j in range(nj):
-            source, target = volume[i, j].ravel(), result[i + di, j + dj, dk:].ravel()
-            for n in range(len(source)):
-                target[n] = source[n]
-    return result
-
-
-@kernel
-def _product(
-    values: np.ndarray, rows: np.ndarray, steps: np.ndarray, right: np.ndarray
-) -> np.ndarray:
-    """`values[rows[:, None] + steps] @ right`."""
+def multiply(left: Matrix, right: np.ndarray, product: Matrix, adds: bool) -> None:
+    """Store or add `left @ right`. The product's columns come in contiguous runs of 16."""
+    values, rows, steps = left
+    result, result_rows, result_columns = product
     count, width = len(rows), right.shape[1]
-    result = np.empty((count + _ROWS, width), np.float32)
     for first_row in range(0, count, _ROWS_AT_ONCE):
         for first in range(0, len(steps), _STEPS_AT_ONCE):
             last = min(first + _STEPS_AT_ONCE, len(steps))
@@ -111,18 +98,19 @@ def _product(
                         sd = multiply_add(repeated(d[step]), factors, sd)
                         se = multiply_add(repeated(e[step]), factors, se)
                         sf = multiply_add(repeated(f[step]), factors, sf)
-                    at = row * width + column
+                    place = row
                     for sums in (sa, sb, sc, sd, se, sf):
-                        store(result, at, sums + load(result, at) if first else sums)
-                        at += width
-    return result[:count]
+                        if place < count:
+                            at = result_rows[np.uint64(place)] + result_columns[np.uint64(column)]
+                            store(result, at, sums + load(result, at) if first or adds else sums)
+                        place += 1
 
 
 @inlined
 def _three(values: np.ndarray, rows: np.ndarray, row: int) -> tuple[np.ndarray, ...]:
     last = len(rows) - 1
     return (
-        values[rows[min(row, last)] :],
-        values[rows[min(row + 1, last)] :],
-        values[rows[min(row + 2, last)] :],
+        values[rows[np.uint64(min(row, last))] :],
+        values[rows[np.uint64(min(row + 1, last))] :],
+        values[rows[np.uint64(min(row + 2, last))] :],
     )
