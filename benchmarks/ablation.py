@@ -1,9 +1,8 @@
 """What each stage of `auto` is worth, and Dice against the number of atlases.
 
-`stages` uses the atlases alone. Each row is out-of-fold Dice by leave-one-out, with the corrector
-trained anew for that row, and the CPU seconds that the row's stages take for a scan. To save time,
-the abdomen tests every second atlas, with 8 voters, and no row has the U-Net, whose worth
-accuracy.py prints.
+`stages` labels a set's test scans with one option changed, and prints mean Dice and the CPU seconds
+a scan, on one thread. The networks stay as they were trained. To save time, the geodesic paper's
+optional stages run on the two smallest sets only.
 
 `counts` builds libraries of several sizes through the command line and scores the test scans.
 
@@ -11,76 +10,53 @@ accuracy.py prints.
 """
 
 import shutil
-from dataclasses import replace
-from functools import cache
 
 import nibabel
 import numpy as np
-from common import arguments, cached, print_table, run, timed
+from common import arguments, built_library, cached, print_table, run
 
 import atlasweave
-from atlasweave.methods.auto import AutoOptions
-from atlasweave.methods.auto.clean_up import smoothed
-from atlasweave.methods.auto.leave_one_out import Training, leave_one_out
-from atlasweave.methods.auto.outline import apply_stages, learn_stages
-from atlasweave.methods.auto.regions import fusion_mm
-from atlasweave.runtime.threads import use_threads
-from atlasweave.workflows.build import assemble, opened_dataset, store_cases
+from atlasweave.library.store import open_library
 
-CASES_AND_VOTERS = {"hippocampus": (20, 16), "cardiac": (20, 16), "abdomen": (9, 8)}
+SETS = "hippocampus", "cardiac", "headneck", "abdomen", "wholebrain"
 VARIANTS = {
-    "Default": {},
-    "No deformable step": {"deformable": False},
-    "With patch search": {"patches": True},
-    "No corrector": {"corrections": 0},
-    "One round of the corrector": {"corrections": 1},
-    "No second alignment": {"revisit": False},
-    "No clean-up": {"clean_up": False},
-    "With geodesic context": {"context_weight": 0.02},
-    "With patch search on the fine grid": {"fine_patches": True},
-    "With the graph cut": {"smoothness": 0.3},
-    "Three voters": {"atlases": 3},
-    "Three voters, no patch search": {"atlases": 3, "patches": False},
+    "Default": (),
+    "The vote alone": ("unet=false", "corrector=false"),
+    "No U-Net": ("unet=false",),
+    "No corrector": ("corrector=false",),
+    "No deformable step": ("deformable=false",),
+    "No second alignment": ("revisit=false",),
+    "No clean-up": ("clean_up=false",),
+    "Three voters": ("atlases=3",),
+}
+PAPER_VARIANTS = {
+    "With patch search": ("patches=true",),
+    "With geodesic context": ("context_weight=0.02",),
+    "With the graph cut": ("smoothness=0.3",),
 }
 COUNTS = {"hippocampus": (1, 3, 5, 10, 20, 128), "cardiac": (1, 3, 5, 10), "abdomen": (1, 3, 6)}
 ORGANS = {"spleen": 1, "pancreas": 11}
 
 
-def stage_figures(dataset, folder):
-    library = assemble(*store_cases(opened_dataset(dataset), folder), learned=False)
-    most, voters = CASES_AND_VOTERS[dataset.name]
-    default = AutoOptions(atlases=voters, unet=False)
-    has_one_grid = fusion_mm(library.settings) == library.settings.fine_mm
+def stage_figures(given, name):
+    dataset, library = given.data / name, built_library(given, name)[0]
+    folder = given.cache / "ablation" / name
+    has_corrector = any(key.startswith("corrector") for key in open_library(library).learned.arrays)
 
-    @cache
-    def voted(options):
-        seconds, cases = timed(leave_one_out, library, options, most)
-        return seconds / len(cases), Training.of(cases)
+    def measure(settings):
+        words = [word for setting in settings for word in ("--set", setting)]
+        words += ["-o", folder / "results", "--threads", 1, "--overwrite", "-q"]
+        cost = run("segment", library, dataset / "imagesTs", *words)
+        scores = atlasweave.evaluate(folder / "results", dataset / "labelsTs")
+        return f"{scores.mean_dice:.3f} ({cost['cpu_s'] / len(scores.scans):.2g} s)"
 
-    def measure(options):
-        after_the_vote = {"corrections": 2, "revisit": True, "clean_up": True, "smoothness": 0}
-        seconds, start = voted(replace(options, **after_the_vote))
-        model, training = learn_stages(library, start, options)
-
-        def finish(labelling):
-            return smoothed(apply_stages(library, model, labelling, options), options.smoothness)
-
-        seconds += timed(finish, start.cases[0].labelling)[0]
-        cases = [
-            replace(case, labelling=smoothed(case.labelling, options.smoothness))
-            for case in training.cases
-        ]
-        return f"{training.with_cases(cases).mean_dice:.3f} ({seconds:.1f} s)"
-
-    leave_one_out(library, default, 1)  # loads the kernels
-    for name, changes in VARIANTS.items():
-        options = replace(default, **changes)
-        if has_one_grid and (options.corrections == 1 or not options.revisit):
-            yield "same as default"
-        elif has_one_grid and options.fine_patches:
-            yield "one grid only"
+    for title, settings in (VARIANTS | PAPER_VARIANTS).items():
+        if title in ("No U-Net", "No corrector") and not has_corrector:
+            yield "has no corrector"
+        elif title in PAPER_VARIANTS and name not in SETS[:2]:
+            yield ""
         else:
-            yield cached(folder / f"{name}.json", lambda options=options: measure(options))
+            yield cached(folder / f"{title}.json", lambda settings=settings: measure(settings))
 
 
 def count_figures(dataset, count, folder):
@@ -121,9 +97,8 @@ if __name__ == "__main__":
     given = arguments(__doc__, parts=["stages", "counts", "alone"])
     folder = given.cache / "ablation"
     if "stages" in given.parts:
-        with use_threads(None):
-            columns = [list(stage_figures(given.data / n, folder / n)) for n in CASES_AND_VOTERS]
-        print_table("Stages", ["", *CASES_AND_VOTERS], zip(VARIANTS, *columns, strict=True))
+        columns = [list(stage_figures(given, name)) for name in SETS]
+        print_table("Stages", ["", *SETS], zip(VARIANTS | PAPER_VARIANTS, *columns, strict=True))
     if "counts" in given.parts:
         rows = []
         for name, counts in COUNTS.items():

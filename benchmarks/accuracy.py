@@ -22,10 +22,6 @@ def measure(given, name):
     segment = cached(folder / "segment.json", lambda: run(*words))
     run("evaluate", results, dataset / "labelsTs", "-o", folder / "scores", "--overwrite")
 
-    words = "segment", library, scans, "-o", folder / "plain", *afresh, "--set", "unet=false"
-    plain = cached(folder / "plain.json", lambda: run(*words))
-    plain_dice = atlasweave.evaluate(folder / "plain", dataset / "labelsTs").mean_dice
-
     evaluation = atlasweave.evaluate(results, dataset / "labelsTs")
     records = {result.name: result.record for result in atlasweave.segment(library, scans, results)}
     rows, pairs, within = [], [], []
@@ -56,7 +52,6 @@ def measure(given, name):
         f"Flagged: {sum(bool(record.doubts) for record in records.values())} of {len(records)}.\n"
         f"build: {build['cpu_s']:.0f} CPU s, {build['wall_s']:.0f} s, {build['peak_mb']:.0f} MB. "
         f"segment: {segment['cpu_s'] / len(records):.2f} CPU s a scan, {segment['peak_mb']:.0f} MB."
-        f"\nWithout the U-Net: Dice {plain_dice:.3f}, {plain['cpu_s'] / len(records):.2f} CPU s."
     )
 
 

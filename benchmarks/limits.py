@@ -18,7 +18,7 @@ from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import Warp, warp_scan
 from atlasweave.image.volumes import ByteImage
-from atlasweave.learning.network import Examples, train_network
+from atlasweave.learning.convolution import convolved, filters_of
 from atlasweave.runtime.kernels import kernel
 from atlasweave.runtime.lanes import LANES, load, root, store
 from atlasweave.runtime.threads import use_threads
@@ -79,10 +79,11 @@ def kernels():
     yield "Descriptors", lambda: self_similarity(scan), voxels * 13, "divisions"
     smooth = gaussian(scan.voxels, 2)
     yield "Gaussian filter", lambda: gaussian(smooth, 2), smooth.nbytes * 3 * 11, "bytes read"
-    rows = RANDOM.random((8192, 100), np.float32)
-    network = train_network(Examples(rows, np.ones(len(rows), np.uint16), rows[:, 0]), 1, seed=0)
-    work = len(rows) * sum(layer.size for layer in network.weights)
-    yield "The corrector's network", lambda: network.predict(rows, 1), work, "multiply-adds"
+    values = RANDOM.random((24, 32, 32, 16), np.float32)
+    filters, biases = filters_of(RANDOM.random((9, 3, 16, 16), np.float32)), values[0, 0, 0]
+    convolve = partial(convolved, values, filters, biases, 0.0, values)
+    # One product with each filter for each tile of 4x4 voxels.
+    yield "Convolution", convolve, values[..., 0].size / 16 * filters.size, "multiply-adds"
     seeds = scan.voxels == 0
     yield (
         "Geodesic transform",

@@ -14,7 +14,7 @@ from atlasweave.image.grid import bounding_box
 from atlasweave.image.target import Target
 from atlasweave.localisation import locate
 from atlasweave.methods.auto import AutoOptions
-from atlasweave.methods.auto.initial import initial_labelling
+from atlasweave.methods.auto.voting import vote_on
 from atlasweave.runtime.threads import thread_map, use_threads
 from atlasweave.workflows.build import assemble, opened_dataset, store_cases
 
@@ -29,12 +29,12 @@ def is_misplaced(library, atlas, half):
         ends = 0, (span.start + span.stop) // 2, scan.grid.shape[0]
         box = slice(*ends[half : half + 2]), *scan.grid.whole[1:]
         scan, truth = scan.crop(box), truth.crop(box)
-    labelling = initial_labelling(
+    labelling = vote_on(
         library, Target(scan, atlas.orientation), AutoOptions(atlases=3, patches=False)
     )
     if labelling is None:
         return True
-    probabilities = labelling.probabilities.turned(labelling.order.inverse)
+    probabilities = labelling.vote.turned(labelling.order.inverse)
     found, true = probabilities.resampled(truth.grid).labels().voxels, truth.voxels
     return 4 * np.sum((found == true) & (true > 0)) < np.sum(found > 0) + np.sum(true > 0)
 
