@@ -1,8 +1,9 @@
-"""Every release must open the two stored libraries, whole, and label a phantom well from them.
+"""Every release must open the stored libraries, whole, and label a phantom well from them.
 
 Release 0.1.0 built `format1` from the first three of `phantom_cohort(4, size=24)`, and its derived
 arrays were then deleted. The tests label the fourth. Release 0.2.0 made `format1-unet` likewise,
-from every third slice, with a U-Net and no corrector. Never build them again.
+from every third slice, with a U-Net and no corrector. Release 0.4.0 made `format2` from the
+same three phantoms, with a second channel, an overlap and a subject. Never build them again.
 """
 
 import errno
@@ -16,6 +17,7 @@ from itertools import count
 from pathlib import Path
 from statistics import mean
 
+import numpy as np
 import pytest
 
 import atlasweave
@@ -85,6 +87,21 @@ def test_a_stored_library_labels_a_scan_without_its_old_networks(tmp_path, name,
     assert {"Updating the library to this release", "Preparing atlases"} <= titles
     assert not old_networks.exists()
     assert atlases.items() <= contents(library / "atlases").items()
+
+
+def test_a_stored_library_of_format_2_keeps_its_channels_overlaps_and_subjects(tmp_path):
+    library = stored_library("format2", tmp_path / "library")
+    atlases = contents(library / "atlases")
+    (voxels, affine), (truth, _) = phantoms()[3]
+    (result,) = atlasweave.segment(library, (np.stack([voxels, -voxels], axis=3), affine))
+    assert atlases.items() <= contents(library / "atlases").items()
+    stored = store.open_library(library).atlases
+    assert [(atlas.name, atlas.subject, atlas.channel_count) for atlas in stored] == [
+        (name, f"subject{n}", 2) for n, name in enumerate(NAMES)
+    ]
+    for name, wanted in ("organ", truth == 1), ("all", truth > 0):
+        found = result.mask(name)
+        assert 2 * np.sum(found & wanted) / (found.sum() + wanted.sum()) > 0.85
 
 
 def test_a_log_says_that_the_library_is_updated_however_quickly(quick, old, capsys):
