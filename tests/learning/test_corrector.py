@@ -78,7 +78,8 @@ def test_the_corrector_learns_to_move_a_boundary_onto_the_edge():
     )
     images, truth = cases[0]
     assert images.current.dice(truth)[1] < 0.85
-    assert correct(images, perceptron).dice(truth)[1] > 0.97
+    assert correct(images, perceptron, [1]).dice(truth)[1] > 0.97
+    assert correct(images, perceptron, []).dice(images.current)[1] == 1
 
 
 def test_nothing_is_learned_about_a_structure_that_an_atlas_did_not_label():

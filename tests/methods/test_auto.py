@@ -180,6 +180,8 @@ def test_strays_go_unless_they_may_join_beyond_the_view():
     assert volume() == 45
     labels[4, 4, 0] = 1
     assert volume() == 48
+    labels[3:6, 3:6, 17:19] = 1
+    assert volume() == 66
 
 
 def test_a_look_alike_that_wins_the_forests_vote_loses_once_aligned(cohort, library, monkeypatch):

@@ -13,8 +13,8 @@ _VOXELS_AT_ONCE = 8192
 _NEGLIGIBLE = 0.01
 
 
-def correct(images: FeatureImages, perceptron: Perceptron) -> SoftLabels:
-    """New probabilities for every structure that the current estimate holds."""
+def correct(images: FeatureImages, perceptron: Perceptron, indices: Collection[int]) -> SoftLabels:
+    """The current estimate, with new probabilities for some of its structures."""
 
     def revise(index: int) -> Region | None:
         band = BoundaryFeatures(images, index)
@@ -22,23 +22,14 @@ def correct(images: FeatureImages, perceptron: Perceptron) -> SoftLabels:
         for rows in chunks(len(band.voxels), _VOXELS_AT_ONCE):
             predicted = perceptron.predict(band.at(rows), index)
             values[tuple(band.voxels[rows].T)] = np.where(predicted > _NEGLIGIBLE, predicted, 0)
-        return Region(band.box, values).trimmed()
+        region = Region(band.box, values).trimmed()
+        return region and Region(region.box, centred_for_dice(region.values))
 
-    largest_first = sorted(
-        images.current.regions, key=lambda n: -images.current.regions[n].values.size
-    )
-    revised = dict(zip(largest_first, thread_map(revise, largest_first), strict=True))
-    return centred(
-        SoftLabels(images.scan.grid, {n: region for n, region in sorted(revised.items()) if region})
-    )
-
-
-def centred(soft: SoftLabels) -> SoftLabels:
-    """With each structure `centred_for_dice`."""
-    shifted = thread_map(
-        lambda region: Region(region.box, centred_for_dice(region.values)), soft.regions.values()
-    )
-    return SoftLabels(soft.grid, dict(zip(soft.regions, shifted, strict=True))).capped()
+    regions = images.current.regions
+    largest_first = sorted(indices, key=lambda index: -regions[index].values.size)
+    revised = regions | dict(zip(largest_first, thread_map(revise, largest_first), strict=True))
+    kept = {index: region for index, region in revised.items() if region}
+    return SoftLabels(images.scan.grid, kept).capped()
 
 
 def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:

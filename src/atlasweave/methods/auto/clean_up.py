@@ -13,6 +13,8 @@ from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.threads import thread_map
 
 _WHOLE_SHARE = 0.98
+_LARGE_SHARE = 0.25
+"""Of the largest piece. Such a piece is more likely a part of a broken structure than a stray."""
 _NEIGHBOURS = np.ones((3, 3, 3))
 
 
@@ -23,7 +25,7 @@ def is_one_piece(region: Region) -> bool:
 
 
 def largest_pieces(soft: SoftLabels, indices: Collection[int]) -> SoftLabels:
-    """Keep only the largest connected piece of each chosen structure."""
+    """Keep only the largest connected pieces of each chosen structure."""
     chosen = [index for index in soft.regions if index in indices]
     kept = thread_map(lambda index: _largest_piece(soft.regions[index], soft.grid), chosen)
     return SoftLabels(soft.grid, soft.regions | dict(zip(chosen, kept, strict=True)))
@@ -40,7 +42,8 @@ def _largest_piece(region: Region, grid: Grid) -> Region:
     pieces, count = label(region.values > 0.5, _NEIGHBOURS)
     if count < 2:
         return region
-    largest = int(np.bincount(pieces[pieces > 0]).argmax())
+    sizes = np.bincount(pieces[pieces > 0])
+    largest, large = int(sizes.argmax()), np.flatnonzero(sizes >= _LARGE_SHARE * sizes.max())
     cut_off = {
         int(piece)
         for axis, (span, size) in enumerate(zip(region.box, grid.shape, strict=True))
@@ -49,6 +52,6 @@ def _largest_piece(region: Region, grid: Grid) -> Region:
         for piece in np.unique(pieces.take(end, axis))
     }
     # Pieces that both leave the view may be joined beyond it.
-    strays = ~np.isin(pieces, [0, *(cut_off if largest in cut_off else [largest])])
+    strays = ~np.isin(pieces, [0, *large, *(cut_off if largest in cut_off else ())])
     # The fringe goes too, or it could rise again on the scan's own grid.
     return Region(region.box, np.where(dilate(strays, 1), 0, region.values))

@@ -1,13 +1,14 @@
-"""The corrector as a second opinion beside the U-Net's.
+"""The corrector as the last stage.
 
-It is too small to learn the atlases by heart, and so errs in other ways.
+It learns from the votes' errors, and mends the U-Net's too: it is too small to learn the atlases
+by heart, and so errs in other ways.
 """
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from atlasweave.image.soft_labels import Region, SoftLabels, side_by_side
+from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.learning.corrector import correct, examples_from
 from atlasweave.learning.features import FeatureImages
 from atlasweave.learning.perceptron import Examples, Perceptron, train_perceptron
@@ -17,37 +18,41 @@ from atlasweave.methods.auto.state import Voted
 from atlasweave.runtime.threads import thread_map
 
 _EXAMPLES_PER_CASE, _MOST_EXAMPLES = 35_000, 840_000
+_MOST_BOXED_VOXELS = 1e6
+"""The largest structures would take most of the time, and gain the least."""
 
 
 def train_corrector(library: Library, cases: Sequence[LeftOutCase]) -> Perceptron | None:
-    """None if the votes hold none of the structures."""
+    """None if the votes hold no structure that it could correct."""
     seed, count = library.settings.seed, min(_EXAMPLES_PER_CASE, _MOST_EXAMPLES // len(cases))
 
     def gather(case: LeftOutCase) -> list[Examples]:
-        images = _images(library, case.voted)
+        images = _images(library, case.voted, case.voted.vote)
         truth = case.truth().resampled(images.scan.grid)
-        return examples_from(images, truth, case.atlas.known_indices, count=count, seed=seed)
+        known = set(case.atlas.known_indices) & set(_smallest(images.current))
+        return examples_from(images, truth, known, count=count, seed=seed)
 
     if not (parts := [part for found in thread_map(gather, cases) for part in found]):
         return None
-    return train_perceptron(
-        Examples.joined(parts), len(library.atlases[0].structure_ids), seed=seed
-    )
+    labels = len(library.atlases[0].structure_ids)
+    return train_perceptron(Examples.joined(parts), labels, seed=seed)
 
 
-def corrected(library: Library, voted: Voted, corrector: Perceptron) -> SoftLabels:
-    return correct(_images(library, voted), corrector)
+def corrected(
+    library: Library, voted: Voted, found: SoftLabels, corrector: Perceptron
+) -> SoftLabels:
+    images = _images(library, voted, found)
+    return correct(images, corrector, _smallest(images.current))
 
 
-def mean_of(first: SoftLabels, second: SoftLabels) -> SoftLabels:
-    """On the first one's grid. A structure that one of them lacks counts as zero there."""
-    maps, regions = [first, second.resampled(first.grid)], {}
-    for index in sorted(maps[0].regions.keys() | maps[1].regions.keys()):
-        box, values = side_by_side(maps, index)
-        regions[index] = Region(box, np.mean(values, axis=0))
-    return SoftLabels(first.grid, regions)
+def _smallest(soft: SoftLabels) -> list[int]:
+    """As many structures as there is time for, of those that are likelier than not somewhere."""
+    bodies = {index: region.trimmed(0.5) for index, region in soft.regions.items()}
+    sizes = {index: body.values.size for index, body in bodies.items() if body}
+    ordered = sorted(sizes, key=sizes.__getitem__)
+    return ordered[: np.searchsorted(np.cumsum(sorted(sizes.values())), _MOST_BOXED_VOXELS)]
 
 
-def _images(library: Library, voted: Voted) -> FeatureImages:
+def _images(library: Library, voted: Voted, current: SoftLabels) -> FeatureImages:
     scan = voted.channels[0]
-    return FeatureImages(scan, voted.vote.resampled(scan.grid), library.settings.fine_mm)
+    return FeatureImages(scan, current.resampled(scan.grid), library.settings.fine_mm)

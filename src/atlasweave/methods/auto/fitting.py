@@ -20,9 +20,8 @@ from atlasweave.methods.auto.leave_one_out import (
 from atlasweave.methods.auto.model import Model
 from atlasweave.methods.auto.network import Network
 from atlasweave.methods.auto.options import AutoOptions
-from atlasweave.methods.auto.outline import finished
+from atlasweave.methods.auto.outline import finished, redrawn
 from atlasweave.methods.auto.quality import Dice, QualityEstimator, Traits, projected, traits_of
-from atlasweave.methods.auto.state import Voted
 from atlasweave.runtime.threads import thread_map
 
 _SOUND_SHARE = 0.6
@@ -33,10 +32,10 @@ _HELD_OUT_EVERY = 4
 _FIRST_SHARE, _HANDOVER_RATE = 0.6, 0.5
 """Of the training, before the held-out atlases join it; and of the learning rate, by then."""
 _MOST_VOXELS = 2.6e8
-_SMALL_VOXELS = 1.5e6
-"""In a region and its structures' boxes. In more, a corrector or a second pass costs too much."""
+_SMALL_VOXELS = 1e6
+"""In a larger region a second pass costs too much, and the U-Net learns enough to be kept."""
 # By how much a choice must win, as a few held-out cases and a half-trained network say little.
-_VOTE_MARGIN, _ALONE_MARGIN, _SECOND_PASS_MARGIN = 0.01, 0.005, 0.001
+_VOTE_MARGIN, _ALONE_MARGIN, _SECOND_PASS_MARGIN = 0.01, 0.003, 0.001
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +69,10 @@ class _Trial:
     @classmethod
     def of(cls, library: Library, model: Model, cases: Sequence[LeftOutCase]) -> _Trial:
         def test(case: LeftOutCase) -> tuple[Dice, Mapping[int, Traits]]:
-            found = finished(library, case.voted, model, AutoOptions())
-            return case.dice(found), traits_of(case.voted, found)
+            voted, options = case.voted, AutoOptions()
+            found = redrawn(library, voted, model, options)
+            dice = case.dice(finished(library, voted, found, model, options))
+            return dice, traits_of(voted, found)
 
         dice, traits = zip(*thread_map(test, cases), strict=True)
         return cls(model, dict(zip(cases, dice, strict=True)), traits)
@@ -121,16 +122,16 @@ def _trained(library: Library, surveys: Mapping[LeftOutCase, _Survey]) -> tuple[
     first = Phase("Training the U-Net", _FIRST_SHARE * voxels, (1, _HANDOVER_RATE), seed)
     network = replace(network, unet=train_unet(network.unet, [examples[c] for c in others], first))
 
+    corrected = replace(plain, corrector=train_corrector(library, others))
     # Each model, with its margin.
-    rivals = {plain: _VOTE_MARGIN, replace(plain, network=network): _ALONE_MARGIN}
-    if _is_small(cases) and (corrector := train_corrector(library, others)):
-        twice, corrected = replace(network, passes=2), replace(plain, corrector=corrector)
-        rivals |= {
-            replace(plain, network=twice): _ALONE_MARGIN + _SECOND_PASS_MARGIN,
-            corrected: _ALONE_MARGIN,
-            replace(corrected, network=network): 0,
-            replace(corrected, network=twice): _SECOND_PASS_MARGIN,
-        }
+    rivals = {
+        replace(corrected, network=network): 0.0,
+        replace(plain, network=network): _ALONE_MARGIN,
+    }
+    if np.median([case.voted.channels[0].voxels.size for case in cases]) < _SMALL_VOXELS:
+        twice = replace(corrected, network=replace(network, passes=2))
+        rivals |= {twice: _SECOND_PASS_MARGIN, corrected: _ALONE_MARGIN}
+    rivals[plain] = _VOTE_MARGIN
     trials = [_Trial.of(library, model, held_out) for model in rivals]
     best = max(trials, key=lambda trial: trial.mean_dice - rivals[trial.model])
 
@@ -143,15 +144,6 @@ def _trained(library: Library, surveys: Mapping[LeftOutCase, _Survey]) -> tuple[
         unet = train_unet(network.unet, [examples[case] for case in (*cases, *held_out)], rest)
         model = replace(model, network=replace(model.network, unet=unet))
     return model, best
-
-
-def _is_small(cases: Sequence[LeftOutCase]) -> bool:
-    def size(voted: Voted) -> float:
-        grid, vote = voted.channels[0].grid, voted.vote
-        boxed = sum(region.values.size for region in vote.regions.values())
-        return float(np.prod(grid.shape) + boxed * vote.grid.voxel_ml / grid.voxel_ml)
-
-    return bool(np.median([size(case.voted) for case in cases]) < _SMALL_VOXELS)
 
 
 def _sound(surveys: Mapping[LeftOutCase, _Survey]) -> list[LeftOutCase]:

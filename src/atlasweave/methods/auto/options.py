@@ -19,7 +19,7 @@ class AutoOptions:
     unet: bool = True
     """Let the U-Net redraw the vote."""
     corrector: bool = True
-    """Let the corrector redraw it too, in libraries that have one."""
+    """Let the corrector move the boundaries, in libraries that have one."""
     revisit: bool = True
     """Align the atlases again to a result that lies far from their vote."""
     clean_up: bool = True

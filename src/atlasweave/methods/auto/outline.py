@@ -1,7 +1,6 @@
 """The stages of `auto`, in their order."""
 
 from dataclasses import replace
-from functools import reduce
 
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
@@ -9,7 +8,7 @@ from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.localisation import locate
 from atlasweave.methods.auto.clean_up import largest_pieces, smoothed
-from atlasweave.methods.auto.correction import corrected, mean_of
+from atlasweave.methods.auto.correction import corrected
 from atlasweave.methods.auto.doubts import judged
 from atlasweave.methods.auto.model import Model
 from atlasweave.methods.auto.options import AutoOptions
@@ -27,28 +26,41 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
     if voted is None:
         doubt = "The library's structures seem to lie outside this scan."
         return Estimate(SoftLabels(target.scan.grid, {}), (), doubts=(doubt,))
-    found = finished(library, voted, model, options)
+    found = redrawn(library, voted, model, options)
     traits = traits_of(voted, found)
     is_far = options.revisit and model.quality and model.quality.departs_far(traits)
     if is_far and (again := vote_again(library, target, voted, found, options)):
-        found = _cleaned(mean_of(finished(library, again, model, options), found), model, options)
+        found = _cleaned(_mean(redrawn(library, again, model, options), found), model, options)
         traits = traits_of(voted, found)  # the second vote follows the result, and proves nothing
     verdict = judged(library, voted, traits, model.quality)
     present = {n: region for n, region in found.regions.items() if n not in verdict.absent}
-    found = smoothed(SoftLabels(found.grid, present), voted.channels[0], options.smoothness)
-    return Estimate(
-        found.turned(voted.order.inverse), voted.voters, verdict.confidence, verdict.doubts
-    )
+    found = finished(library, voted, SoftLabels(found.grid, present), model, options)
+    found = smoothed(found, voted.channels[0], options.smoothness).turned(voted.order.inverse)
+    return Estimate(found, voted.voters, verdict.confidence, verdict.doubts)
 
 
-def finished(library: Library, voted: Voted, model: Model, options: AutoOptions) -> SoftLabels:
-    """What becomes of the atlases' vote."""
-    opinions = []
+def redrawn(library: Library, voted: Voted, model: Model, options: AutoOptions) -> SoftLabels:
+    """The vote after the first network. How sure that one is tells most about failures."""
+    found = voted.vote
     if model.network and options.unet:
-        opinions.append(model.network.redrawn(voted))
-    if model.corrector and options.corrector:
-        opinions.append(corrected(library, voted, model.corrector))
-    return _cleaned(reduce(mean_of, opinions) if opinions else voted.vote, model, options)
+        found = model.network.redrawn(voted)
+    elif model.corrector and options.corrector:
+        found = corrected(library, voted, found, model.corrector)
+    return _cleaned(found, model, options)
+
+
+def finished(
+    library: Library, voted: Voted, found: SoftLabels, model: Model, options: AutoOptions
+) -> SoftLabels:
+    """What was `redrawn`, after the second network if there are two."""
+    if model.network and options.unet and model.corrector and options.corrector:
+        return _cleaned(corrected(library, voted, found, model.corrector), model, options)
+    return found
+
+
+def _mean(first: SoftLabels, second: SoftLabels) -> SoftLabels:
+    """On the first one's grid."""
+    return first.blended(second.resampled(first.grid)).capped()
 
 
 def _cleaned(found: SoftLabels, model: Model, options: AutoOptions) -> SoftLabels:
