@@ -7,7 +7,7 @@ lazy from scipy.ndimage import label
 
 from atlasweave.fusion.graph_cut import graph_cut
 from atlasweave.image.filters import dilate
-from atlasweave.image.grid import Grid
+from atlasweave.image.grid import Grid, bounding_box, nested
 from atlasweave.image.soft_labels import Region, SoftLabels
 from atlasweave.image.volumes import ByteImage
 from atlasweave.runtime.threads import thread_map
@@ -39,19 +39,26 @@ def smoothed(soft: SoftLabels, scan: ByteImage, smoothness: float) -> SoftLabels
 
 
 def _largest_piece(region: Region, grid: Grid) -> Region:
-    pieces, count = label(region.values > 0.5, _NEIGHBOURS)
+    body, own = region.values > 0.5, grid.crop(region.box)
+    if not (tight := bounding_box(body)):
+        return region
+    inner = own.grow(tight, own.spacing_mm)
+    pieces, count = label(body[inner], _NEIGHBOURS)
     if count < 2:
         return region
     sizes = np.bincount(pieces[pieces > 0])
-    largest, large = int(sizes.argmax()), np.flatnonzero(sizes >= _LARGE_SHARE * sizes.max())
-    cut_off = {
-        int(piece)
-        for axis, (span, size) in enumerate(zip(region.box, grid.shape, strict=True))
+    is_stray = sizes < _LARGE_SHARE * sizes.max()
+    cut_off = [
+        piece
+        for axis, (span, size) in enumerate(zip(nested(region.box, inner), grid.shape, strict=True))
         for end, at_edge in ((0, span.start == 0), (-1, span.stop == size))
         if at_edge
         for piece in np.unique(pieces.take(end, axis))
-    }
-    # Pieces that both leave the view may be joined beyond it.
-    strays = ~np.isin(pieces, [0, *large, *(cut_off if largest in cut_off else ())])
+    ]
+    is_stray[0] = False
+    if sizes.argmax() in cut_off:  # pieces that both leave the view may be joined beyond it
+        is_stray[cut_off] = False
+    values = region.values.copy()
     # The fringe goes too, or it could rise again on the scan's own grid.
-    return Region(region.box, np.where(dilate(strays, 1), 0, region.values))
+    values[inner][dilate(is_stray.take(pieces), 1)] = 0
+    return Region(region.box, values)
