@@ -61,6 +61,7 @@ def test_a_slight_asymmetry_counts_only_where_many_atlases_agree_on_it():
     regular = np.linspace(0.001, 0.01, 10)
     assert seems_mirrored(-0.002, regular) and not seems_mirrored(0.0005, regular)
     assert not seems_mirrored(-0.002, regular[:4])
+    assert not seems_mirrored(-0.002, np.ones(10))  # an anatomy that is not symmetric
     assert not seems_mirrored(-0.002, regular - 0.004)
 
 

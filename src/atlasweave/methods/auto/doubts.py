@@ -113,7 +113,9 @@ def unlikeness(
 
 def seems_mirrored(asymmetry: float, of_atlases: np.ndarray) -> bool:
     """For a nearly symmetric anatomy, if the atlases show that its slight asymmetry is regular."""
-    is_regular = len(of_atlases) >= _FEWEST_FOR_ASYMMETRY and np.mean(of_atlases > 0) >= 0.9
+    if len(of_atlases) < _FEWEST_FOR_ASYMMETRY or np.median(of_atlases) == 1:
+        return False
+    is_regular = np.mean(of_atlases > 0) >= 0.9
     return bool(is_regular and asymmetry < -_ASYMMETRY_NOISE)
 
 
