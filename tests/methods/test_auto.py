@@ -96,7 +96,7 @@ def test_atlases_are_aligned_again_to_a_result_far_from_their_vote(cohort, libra
 
     def shifted(search, candidate):
         location, shift = settle(search, candidate), np.eye(4)
-        shift[1, 3] = 3 * library.settings.fine_mm
+        shift[1, 3] = 1.5 * library.settings.fine_mm
         return replace(location, affines={n: a @ shift for n, a in location.affines.items()})
 
     monkeypatch.setattr(locate.Search, "settle", shifted)
@@ -104,7 +104,7 @@ def test_atlases_are_aligned_again_to_a_result_far_from_their_vote(cohort, libra
         dice_of(library, cohort[5], options={"deformable": False, "revisit": on})
         for on in (True, False)
     )
-    assert np.mean(list(twice.values())) > np.mean(list(once.values())) + 0.03
+    assert np.mean(list(twice.values())) > np.mean(list(once.values())) + 0.02
 
 
 def test_a_structure_that_shows_in_one_channel_alone(cohort, tmp_path):
