@@ -11,8 +11,8 @@ from atlasweave.image.resample import rescale, warp_labels
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.learning.head import keep_likeliest
-from atlasweave.learning.inputs import VOTE_RANKS, NetworkInput, patch_of
-from atlasweave.learning.shares import WHOLE, ShareMap, Shares
+from atlasweave.learning.inputs import NetworkInput, patch_of
+from atlasweave.learning.shares import VOTE_RANKS, WHOLE, ShareMap, Shares
 from atlasweave.learning.unet import FEW_LABELS, Patch, UNet
 from atlasweave.runtime.lanes import LANES
 from atlasweave.runtime.threads import chunks, thread_map

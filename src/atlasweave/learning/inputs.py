@@ -10,12 +10,11 @@ from atlasweave.image.grid import Grid
 from atlasweave.image.resample import Warp, warp_labels, warp_scan
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import ByteImage, LabelMap
-from atlasweave.learning.shares import ShareMap, Shares
+from atlasweave.learning.shares import VOTE_RANKS, ShareMap, Shares
 from atlasweave.learning.unet import Patch
 
 _LEAST_SPREAD, _SMOOTHING = 25, 3
 """In grey levels."""
-VOTE_RANKS = 4
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,7 +11,7 @@ from atlasweave.image.soft_labels import Region, SoftLabels, label_boxes
 from atlasweave.runtime.kernels import inlined, kernel
 
 WHOLE = 255
-_SAMPLED_RANKS = 4
+VOTE_RANKS = 4
 
 
 class Shares(NamedTuple):
@@ -49,7 +49,7 @@ class ShareMap:
 
     def sampled(self, grid: Grid, warp: Warp | None = None) -> Shares:
         """Trilinear samples. Beyond the map, its edge repeats."""
-        result = Shares.empty(grid.shape, _SAMPLED_RANKS)
+        result = Shares.empty(grid.shape, VOTE_RANKS)
         mapping = index_mapping(self.grid, grid, warp or Warp())
         _sample(*self.shares.flat(), self.grid.shape, self.label_count, mapping, *result)
         return result

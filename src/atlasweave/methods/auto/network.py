@@ -48,9 +48,8 @@ class Network:
         return cls(UNet.from_arrays(weights), order, histogram, passes)
 
     def input_of(self, voted: Voted) -> NetworkInput:
-        order, histograms = self.order, [histogram_of(c, voted.vote) for c in voted.channels]
-        if self.histogram.size:
-            histograms[0] = self.histogram
+        order, shared = self.order, [self.histogram] if self.histogram.size else []
+        histograms = shared + [histogram_of(c, voted.vote) for c in voted.channels[len(shared) :]]
         channels = [order.volume(channel) for channel in voted.channels]
         return NetworkInput.of(channels, histograms, voted.vote.turned(order))
 
