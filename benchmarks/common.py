@@ -7,7 +7,15 @@ import shutil
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
+
+lazy import nibabel
+lazy import numpy as np
+
+lazy import atlasweave
+
+STEP = 5
 
 
 def parser_for(description, *, parts):
@@ -64,6 +72,48 @@ def built_library(given, name):
         return run("build", given.data / name, "-o", folder / "library", "-q")
 
     return folder / "library", cached(folder / "build.json", build)
+
+
+def scans_in(folder):
+    return sorted(folder.glob("[!.]*.nii.gz"))
+
+
+def segmented(given, name):
+    library, _ = built_library(given, name)
+    folder = given.cache / "hand_work" / name / "results"
+    atlasweave.segment(library, given.data / name / "imagesTs", folder, threads=1)
+    return library, folder
+
+
+def write_sparse(data, folder):
+    """A copy of the atlases in which only every fifth axial slice is drawn."""
+    shutil.copytree(data / "imagesTr", folder / "imagesTr", dirs_exist_ok=True)
+    shutil.copyfile(data / "dataset.json", folder / "dataset.json")
+    (folder / "labelsTr").mkdir(exist_ok=True)
+    for number, file in enumerate(scans_in(data / "labelsTr")):
+        image = nibabel.load(file)
+        labels = np.rint(image.dataobj).astype(np.uint8)
+        axis = int(np.abs(image.affine[2, :3]).argmax())
+        slices = np.moveaxis(labels, axis, 0)
+        slices[np.arange(len(slices)) % STEP != number % STEP] = 0
+        nibabel.Nifti1Image(labels, None, image.header).to_filename(folder / "labelsTr" / file.name)
+    return folder
+
+
+def print_parts(description, parts):
+    """Measure and print the chosen parts. Each is a title, a header, a function and data sets."""
+    parser = parser_for(description, parts=list(parts))
+    parser.add_argument("--sets", nargs="+", help="only these data sets")
+    given = parser.parse_args()
+    for part in given.parts:
+        title, header, measure, names = parts[part]
+        rows = []
+        for name in names:
+            if name in (given.sets or names):
+                path = given.cache / "hand_work" / name / f"{part}.json"
+                figures = cached(path, partial(measure, given, name))
+                rows.append([name, *(f"{figure:.3f}" for figure in figures)])
+        print_table(title, ["Data set", *header], rows)
 
 
 def measured_run(words):

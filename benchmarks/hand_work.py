@@ -1,4 +1,4 @@
-"""What little hand work achieves: `refine`, atlases drawn on every fifth slice, and one atlas.
+"""What little hand work achieves: atlases drawn on every fifth slice, and one atlas.
 
 The drawing is simulated from the public labels.
 """
@@ -6,141 +6,12 @@ The drawing is simulated from the public labels.
 import shutil
 from functools import partial
 
-import nibabel
 import numpy as np
-from common import built_library, cached, parser_for, print_table, run
+from common import cached, print_parts, scans_in, segmented, write_sparse
 
 import atlasweave
-from atlasweave.formats.labels import label_ids, read_labels
-from atlasweave.formats.scans import read_scan
-from atlasweave.formats.sparse import drawn_part
-from atlasweave.fusion.propagation.corrections import spread_corrections
-from atlasweave.fusion.propagation.gaps import fill_gaps
-from atlasweave.image.target import Target
-from atlasweave.image.volumes import LabelMap
 
-CORRECTED_SLICES, SLICES_APART, FEWEST_SLICES = 3, 5, 40
-STEP = 5
 ATLAS_CHOICES = 3
-
-
-def scans_in(folder):
-    return sorted(folder.glob("[!.]*.nii.gz"))
-
-
-def on_grid(scan, *files):
-    """A scan and its label maps, in canonical orientation."""
-    loaded = read_scan(scan)
-    target = Target.of(loaded.scan)
-    maps = (read_labels(file, on=loaded).labels.voxels for file in files)
-    return target.scan, *(np.ascontiguousarray(target.orientation.turn(each)) for each in maps)
-
-
-def with_worst_slices_corrected(found, truth, label, axis):
-    wrong = (found == label) != (truth == label)
-    errors = wrong.sum(axis=tuple({0, 1, 2} - {axis}))
-    edited = found.copy()
-    for _ in range(CORRECTED_SLICES):
-        worst = int(errors.argmax())
-        if errors[worst]:
-            plane = (slice(None),) * axis + (worst,)
-            edited[plane][wrong[plane]] = truth[plane][wrong[plane]]
-        errors[max(worst - SLICES_APART + 1, 0) : worst + SLICES_APART] = 0
-    return edited
-
-
-def errors_around_refining(scan_file, result, truth_file):
-    """For each structure in turn, after the edit and after refining: its wrong voxels.
-
-    Then comes the largest share of its true volume by which any other structure got worse.
-    """
-    scan, found, truth = on_grid(scan_file, result, truth_file)
-    axis = next(axis for axis in range(3) if truth.shape[axis] >= FEWEST_SLICES)
-    rows, sizes = [], np.bincount(truth.ravel())
-    for label in label_ids(truth).tolist():
-        edited = with_worst_slices_corrected(found, truth, label, axis)
-        refined = spread_corrections(scan, found, edited).labels
-        errors = [int(((each == label) != (truth == label)).sum()) for each in (edited, refined)]
-        changed = refined != edited
-        old, new, true = edited[changed], refined[changed], truth[changed]
-        harms = [
-            (((new == n) != (true == n)).sum() - ((old == n) != (true == n)).sum()) / sizes[n]
-            for n in np.flatnonzero(sizes)
-            if n not in (0, label)
-        ]
-        rows.append([*errors, max(harms, default=0)])
-    return rows
-
-
-def segmented(given, name):
-    library, _ = built_library(given, name)
-    folder = given.cache / "hand_work" / name / "results"
-    atlasweave.segment(library, given.data / name / "imagesTs", folder, threads=1)
-    return library, folder
-
-
-def refining(given, name):
-    _, results = segmented(given, name)
-    scans = [
-        errors_around_refining(
-            scan, results / scan.name, given.data / name / "labelsTs" / scan.name
-        )
-        for scan in scans_in(given.data / name / "imagesTs")
-    ]
-    every = np.array([row for rows in scans for row in rows if row[0]])
-    worst = np.array([max(rows) for rows in scans])
-    shares = 1 - every[:, 1] / every[:, 0]
-    pooled = 1 - every[:, 1].sum() / every[:, 0].sum()
-    gains = pooled, np.median(shares), np.mean(1 - worst[:, 1] / worst[:, 0])
-    return [*gains, np.mean(shares < 0), max(-shares.min(), 0), max(every[:, 2].max(), 0)]
-
-
-def command_times(given, name):
-    """CPU seconds of `segment` and `refine` on one scan, with its largest structure corrected."""
-    library, _ = built_library(given, name)
-    scan = scans_in(given.data / name / "imagesTs")[0]
-    folder = given.cache / "hand_work" / name / "timed"
-    truth = np.asarray(nibabel.load(given.data / name / "labelsTs" / scan.name).dataobj, int)
-    for _ in range(2):  # the first run compiles
-        shutil.rmtree(folder, ignore_errors=True)
-        words = library, scan, "-o", folder, "-q", "--threads", 1
-        segment = run("segment", *words)
-        image = nibabel.load(folder / scan.name)
-        label = np.bincount(truth[truth > 0]).argmax()
-        edited = with_worst_slices_corrected(np.asarray(image.dataobj), truth, label, 2)
-        nibabel.Nifti1Image(edited, None, image.header).to_filename(folder / scan.name)
-        refine = run("refine", *words)
-    return [segment["cpu_s"], refine["cpu_s"]]
-
-
-def write_sparse(data, folder):
-    """A copy of the atlases in which only every fifth axial slice is drawn."""
-    shutil.copytree(data / "imagesTr", folder / "imagesTr", dirs_exist_ok=True)
-    shutil.copyfile(data / "dataset.json", folder / "dataset.json")
-    (folder / "labelsTr").mkdir(exist_ok=True)
-    for number, file in enumerate(scans_in(data / "labelsTr")):
-        image = nibabel.load(file)
-        labels = np.rint(image.dataobj).astype(np.uint8)
-        axis = int(np.abs(image.affine[2, :3]).argmax())
-        slices = np.moveaxis(labels, axis, 0)
-        slices[np.arange(len(slices)) % STEP != number % STEP] = 0
-        nibabel.Nifti1Image(labels, None, image.header).to_filename(folder / "labelsTr" / file.name)
-    return folder
-
-
-def filling(given, name):
-    data = given.data / name
-    sparse, rows = write_sparse(data, given.cache / "hand_work" / name / "sparse"), []
-    for file in scans_in(data / "imagesTr"):
-        maps = (folder / "labelsTr" / file.name for folder in (sparse, data))
-        scan, drawn, truth = on_grid(file, *maps)
-        annotated = drawn_part(LabelMap(drawn, scan.grid), ()).annotated
-        filled = fill_gaps(scan, drawn, annotated)
-        for label in label_ids(truth):
-            found, true = filled == label, truth == label
-            sizes = np.count_nonzero(found), np.count_nonzero(true)
-            rows.append([2 * np.count_nonzero(found & true) / sum(sizes), sizes[0] / sizes[1]])
-    return np.mean(rows, axis=0).tolist()
 
 
 def sparse_library(given, name):
@@ -178,22 +49,6 @@ def self_training(given, name):
 
 
 PARTS = {
-    "refine": (
-        "Share of a structure's remaining error that `refine` removes",
-        [
-            *("All voxels", "Median structure", "Each scan's worst structure"),
-            *("Structures made worse", "By at most", "Most harm to another"),
-        ],
-        refining,
-        ["abdomen", "headneck", "hippocampus"],
-    ),
-    "time": ("CPU seconds for one scan", ["`segment`", "`refine`"], command_times, ["abdomen"]),
-    "fill": (
-        "Filled atlases against their full labels",
-        ["Dice", "Share of the volume"],
-        filling,
-        ["abdomen", "hippocampus"],
-    ),
     "sparse": (
         "Dice on the test scans",
         ["All slices", "Every fifth slice"],
@@ -209,15 +64,4 @@ PARTS = {
 }
 
 if __name__ == "__main__":
-    parser = parser_for(__doc__, parts=list(PARTS))
-    parser.add_argument("--sets", nargs="+", help="only these data sets")
-    given = parser.parse_args()
-    for part in given.parts:
-        title, header, measure, names = PARTS[part]
-        rows = []
-        for name in names:
-            if name in (given.sets or names):
-                path = given.cache / "hand_work" / name / f"{part}.json"
-                figures = cached(path, partial(measure, given, name))
-                rows.append([name, *(f"{figure:.3f}" for figure in figures)])
-        print_table(title, ["Data set", *header], rows)
+    print_parts(__doc__, PARTS)
