@@ -19,7 +19,7 @@ lazy from sklearn.ensemble import RandomForestClassifier
 
 from atlasweave.correspondence.forest import ForestSettings, train_forest
 from atlasweave.correspondence.supervoxels import Supervoxels, slic
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import LoadedScan, read_scan
 from atlasweave.formats.writing import write_labels, write_scan
 from atlasweave.image.grid import Grid, bounding_box

@@ -14,9 +14,9 @@ from forest_common import dice_by_id, write_for_peer
 from scipy.ndimage import gaussian_filter
 from scipy.spatial.transform import Rotation
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
+from atlasweave.formats.readers.stored import LPS_TO_RAS
 from atlasweave.formats.scans import LoadedScan, read_scan
-from atlasweave.formats.stored import LPS_TO_RAS
 from atlasweave.formats.writing import write_scan
 from atlasweave.image.grid import Grid, affine_of, transform_points
 from atlasweave.image.resample import Warp, warp_labels, warp_scan

@@ -2,7 +2,7 @@
 
 from functools import cache
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap

@@ -20,7 +20,7 @@ from scipy.spatial.transform import Rotation
 from torch import nn
 from torch.nn import functional
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.grid import Grid, affine_of
 from atlasweave.image.resample import rescale_scan, warp_labels, warp_scan

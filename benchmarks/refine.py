@@ -9,9 +9,9 @@ import nibabel
 import numpy as np
 from common import built_library, print_parts, run, scans_in, segmented, write_sparse
 
-from atlasweave.formats.labels import label_ids, read_labels
+from atlasweave.formats.labels.reading import label_ids, read_labels
+from atlasweave.formats.labels.sparse import drawn_part
 from atlasweave.formats.scans import read_scan
-from atlasweave.formats.sparse import drawn_part
 from atlasweave.fusion.propagation.corrections import spread_corrections
 from atlasweave.fusion.propagation.gaps import fill_gaps
 from atlasweave.image.target import Target

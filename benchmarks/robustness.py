@@ -10,7 +10,7 @@ from common import arguments, cached, print_table
 from scipy.spatial.transform import Rotation
 
 import atlasweave
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.grid import affine_of
 

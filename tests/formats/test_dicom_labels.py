@@ -16,7 +16,7 @@ from formats.dicom_samples import (
 from formats.samples import AFFINE, ORIENTATIONS, assert_same
 
 from atlasweave.formats.dicom.writing import write_rtstruct
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.volumes import LabelMap, Structure
 

@@ -10,7 +10,7 @@ from formats.samples import anatomy, assert_same, save_series
 from pydicom import uid
 from pydicom.encaps import encapsulate
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.runtime.errors import InputError
 

@@ -19,9 +19,9 @@ from formats.samples import AFFINE, SHARED, anatomy, needs_shared, oblique
 
 from atlasweave.formats.dicom.contours import fill, outline
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
-from atlasweave.formats.structures import colour_of
+from atlasweave.formats.structures.colours import colour_of
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.errors import InputError
 

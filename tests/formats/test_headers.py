@@ -21,7 +21,7 @@ from formats.samples import (
 from PIL import Image
 
 from atlasweave.formats.datasets.cases import open_dataset
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.formats.writing import ENDINGS, write_labels
 from atlasweave.image.volumes import LabelMap

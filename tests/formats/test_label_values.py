@@ -5,8 +5,8 @@ import pytest
 import SimpleITK as sitk
 from formats.samples import AFFINE, anatomy, assert_same, itk_image, save
 
-from atlasweave.formats import stored
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
+from atlasweave.formats.readers import stored
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.runtime.errors import InputError
 

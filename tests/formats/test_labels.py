@@ -14,7 +14,7 @@ from formats.samples import (
     save_segments,
 )
 
-from atlasweave.formats.labels import label_ids, read_labels
+from atlasweave.formats.labels.reading import label_ids, read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError

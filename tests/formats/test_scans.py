@@ -24,8 +24,8 @@ from formats.samples import (
     save_series,
 )
 
-from atlasweave.formats import stored
 from atlasweave.formats.datasets.checks import fingerprint
+from atlasweave.formats.readers import stored
 from atlasweave.formats.scans import ReadOptions, find_scans, read_scan
 from atlasweave.runtime.errors import InputError
 
@@ -218,7 +218,7 @@ CAPPED = """
 import resource, sys
 import SimpleITK
 from atlasweave.formats.scans import read_scan
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (used + 2**29, used + 2**29))
 resource.setrlimit(resource.RLIMIT_CPU, (20, 20))

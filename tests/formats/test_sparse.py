@@ -9,7 +9,7 @@ import pytest
 from workflows.result_folders import edit
 
 import atlasweave
-from atlasweave.formats.sparse import drawn_part
+from atlasweave.formats.labels.sparse import drawn_part
 from atlasweave.fusion.propagation.gaps import fill_gaps
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Scan

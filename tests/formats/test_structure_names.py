@@ -4,8 +4,8 @@ from formats.samples import anatomy, assert_same, load_case, save, save_segments
 
 from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.datasets.checks import check_dataset
-from atlasweave.formats.labels import read_labels
-from atlasweave.formats.structure_names import matching_keys
+from atlasweave.formats.labels.reading import read_labels
+from atlasweave.formats.structures.names import matching_keys
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError
 

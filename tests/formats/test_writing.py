@@ -7,9 +7,10 @@ import pytest
 import SimpleITK as sitk
 from formats.samples import AFFINE, FLIP, anatomy, assert_same, itk_affine, oblique, save
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
-from atlasweave.formats.structures import colour_of, read_itksnap_labels, write_itksnap_labels
+from atlasweave.formats.structures.colours import colour_of
+from atlasweave.formats.structures.label_tables import read_itksnap_labels, write_itksnap_labels
 from atlasweave.formats.tables import read_csv, write_csv
 from atlasweave.formats.transforms import write_affine, write_field
 from atlasweave.formats.writing import ENDINGS, write_labels, write_scan

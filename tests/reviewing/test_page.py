@@ -17,7 +17,7 @@ from reviewing.client import NAME, eventually, labels_in
 from workflows.result_folders import edit, table
 
 import atlasweave
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.results.records import read_record, write_record
 from atlasweave.results.verdicts import review_of
 from atlasweave.reviewing.colours import colour_at

@@ -12,7 +12,7 @@ from reviewing.client import NAME, Client, Refused, eventually, labels_in
 from workflows.result_folders import contents, edit, paint, table
 
 import atlasweave
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid

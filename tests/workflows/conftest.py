@@ -1,7 +1,7 @@
 import pytest
 
 import atlasweave
-from atlasweave.formats.nifti import open_nibabel
+from atlasweave.formats.readers.nifti import open_nibabel
 
 
 @pytest.fixture

@@ -11,9 +11,9 @@ from formats.samples import save_series
 
 import atlasweave
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import ReadOptions, read_scan
-from atlasweave.formats.structures import write_itksnap_labels
+from atlasweave.formats.structures.label_tables import write_itksnap_labels
 from atlasweave.formats.writing import write_labels
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.errors import InputError

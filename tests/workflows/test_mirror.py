@@ -8,9 +8,9 @@ import pytest
 
 import atlasweave
 from atlasweave import cli
-from atlasweave.formats.overlaps import combinations_of
-from atlasweave.formats.sides import exchanged_values, with_both_sides
-from atlasweave.formats.structure_names import on_other_side
+from atlasweave.formats.structures.names import on_other_side
+from atlasweave.formats.structures.overlaps import combinations_of
+from atlasweave.formats.structures.sides import exchanged_values, with_both_sides
 from atlasweave.image.volumes import Structure
 from atlasweave.library.store import open_library
 

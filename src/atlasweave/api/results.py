@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 lazy import nibabel
 
-from atlasweave.formats.choice import chosen_among
 from atlasweave.formats.files import listed, portable
+from atlasweave.formats.structures.choice import chosen_among
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.tables import Row, long_table, wide_table
 from atlasweave.results.time_series import VolumeCurve, volume_curves
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.job import Result
-lazy from atlasweave.formats.itk import itk_image
+lazy from atlasweave.formats.readers.itk import itk_image
 lazy from atlasweave.report.notebook import cohort_html, scan_html
 
 

@@ -15,7 +15,7 @@ from atlasweave.formats.dicom.files import (
     series_references,
 )
 from atlasweave.formats.files import entries, is_dicom, reading
-from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.formats.readers.stored import LPS_TO_RAS
 from atlasweave.image.grid import transform_points
 
 

@@ -9,10 +9,10 @@ import numpy as np
 from atlasweave.evaluation.dicom_labels import drawn_points_mm, label_kinds
 from atlasweave.evaluation.pairing import Pair, path_of
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.labels import LoadedLabels, read_labels
-from atlasweave.formats.placement import place_labels
+from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.labels.reading import LoadedLabels, read_labels
+from atlasweave.formats.readers.stored import check_grid
 from atlasweave.formats.scans import LoadedScan, ReadOptions, blank_scan
-from atlasweave.formats.stored import check_grid
 from atlasweave.image.grid import Grid, hull
 from atlasweave.image.volumes import LabelMap, Structure
 

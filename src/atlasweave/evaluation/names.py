@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from atlasweave.evaluation.pairing import Pair, path_of
-from atlasweave.formats.choice import chosen_among, require_chosen
 from atlasweave.formats.datasets.structure_lists import (
     Declaration,
     declaration_in,
     read_declaration,
 )
 from atlasweave.formats.files import Refusal, ending_of, is_dicom
-from atlasweave.formats.labels import named_structures
+from atlasweave.formats.labels.reading import named_structures
 from atlasweave.formats.scans import Source
-from atlasweave.formats.structure_names import namesakes_among, undecorated
-from atlasweave.formats.structures import read_itksnap_labels
+from atlasweave.formats.structures.choice import chosen_among, require_chosen
+from atlasweave.formats.structures.label_tables import read_itksnap_labels
+from atlasweave.formats.structures.names import namesakes_among, undecorated
 from atlasweave.image.volumes import Structure
 
 

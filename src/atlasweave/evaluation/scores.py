@@ -7,7 +7,7 @@ import numpy as np
 lazy from scipy.ndimage import find_objects
 lazy from scipy.spatial import KDTree
 
-from atlasweave.formats.structures import structures_having
+from atlasweave.formats.structures.lists import structures_having
 from atlasweave.image.grid import Box, Grid, bounding_box, hull
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.threads import thread_map

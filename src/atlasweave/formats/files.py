@@ -1,5 +1,6 @@
 """File names, and refusals that name a file."""
 
+import json
 import logging
 import os
 import re
@@ -157,3 +158,16 @@ def is_dicom(path: Path) -> bool:
 def listed(names: list[str], most: int = 8) -> str:
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def read_json(path: Path) -> dict:
+    with reading(path, "a JSON object"):
+        try:
+            return dict(json.loads(path.read_bytes()).items())
+        except json.JSONDecodeError as error:
+            problem = f"not valid JSON at line {error.lineno} ({error.msg})"
+            raise Refusal(path, problem, "Correct that line") from None
+
+
+def one_line(text: str) -> str:
+    return re.sub(r"[\s\x00-\x1f]+", " ", text).strip()

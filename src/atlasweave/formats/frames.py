@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.label_values import channel_labels
-from atlasweave.formats.placement import place_labels
+from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.labels.values import channel_labels
+from atlasweave.formats.readers.stored import Stored
 from atlasweave.formats.scans import LoadedScan, ReadOptions, Source, open_volume, read_stored
-from atlasweave.formats.stored import Stored
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap
 

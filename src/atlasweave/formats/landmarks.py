@@ -11,8 +11,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import ArrayLike
 
-from atlasweave.formats.files import Refusal, name_of, portable, reading
-from atlasweave.formats.structures import one_line, read_json
+from atlasweave.formats.files import Refusal, name_of, one_line, portable, read_json, reading
 from atlasweave.formats.tables import read_csv, write_csv
 from atlasweave.runtime.atomic import published
 

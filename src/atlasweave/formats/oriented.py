@@ -12,7 +12,7 @@ from atlasweave.formats.files import (
     ending_of,
     reading,
 )
-from atlasweave.formats.headers.nrrd import nrrd_fields
+from atlasweave.formats.readers.nrrd import nrrd_fields
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation

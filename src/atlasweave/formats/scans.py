@@ -33,13 +33,13 @@ from atlasweave.formats.files import (
     report_other_images,
     volume_files,
 )
-from atlasweave.formats.stored import Stored, check_extent, not_grey, open_array, shape_text
+from atlasweave.formats.readers.stored import Stored, check_extent, not_grey, open_array, shape_text
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import Scan
 lazy from atlasweave.formats.dicom.files import holds_images
 lazy from atlasweave.formats.dicom.series import open_series
-lazy from atlasweave.formats.itk import open_itk_file, open_itk_image
-lazy from atlasweave.formats.nifti import open_nibabel
+lazy from atlasweave.formats.readers.itk import open_itk_file, open_itk_image
+lazy from atlasweave.formats.readers.nifti import open_nibabel
 
 Source = Any
 """A path, a DICOM series folder, a nibabel or SimpleITK image, or (array, RAS mm affine)."""

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.nifti import write_nifti
-from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.formats.readers.nifti import write_nifti
+from atlasweave.formats.readers.stored import LPS_TO_RAS
 from atlasweave.image.grid import Grid
 from atlasweave.runtime.atomic import published
 

@@ -9,16 +9,16 @@ import numpy as np
 from isal.igzip import IGzipFile
 
 from atlasweave.formats.files import Refusal, ending_of, folded, portable
-from atlasweave.formats.headers.nrrd import nrrd_header
-from atlasweave.formats.headers.units import SpaceUnits
-from atlasweave.formats.labels import structures_in
-from atlasweave.formats.overlaps import in_layers
+from atlasweave.formats.labels.reading import structures_in
+from atlasweave.formats.readers.nrrd import nrrd_header
+from atlasweave.formats.readers.stored import slab_spans
+from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.formats.scans import LoadedScan
-from atlasweave.formats.stored import slab_spans
-from atlasweave.formats.structures import slicer_tags
+from atlasweave.formats.structures.label_tables import slicer_tags
+from atlasweave.formats.structures.overlaps import in_layers
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.atomic import published
-lazy from atlasweave.formats.nifti import write_nifti
+lazy from atlasweave.formats.readers.nifti import write_nifti
 
 ENDINGS = (".nii.gz", ".nii", ".nrrd", ".seg.nrrd")
 _LONGEST_STEM = 180

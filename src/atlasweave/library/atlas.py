@@ -15,7 +15,7 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from atlasweave.formats.datasets.checks import fingerprint
-from atlasweave.formats.labels import label_ids
+from atlasweave.formats.labels.reading import label_ids
 from atlasweave.image.annotation import Annotation
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid

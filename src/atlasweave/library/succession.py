@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import listed
-from atlasweave.formats.structure_names import undecorated
-from atlasweave.formats.structures import structures_for
+from atlasweave.formats.structures.lists import structures_for
+from atlasweave.formats.structures.names import undecorated
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.inventory import identities

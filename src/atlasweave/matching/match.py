@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 from atlasweave.alignment.affine import is_mirrored
 from atlasweave.alignment.fields import inverse, inverse_points, jacobian
 from atlasweave.alignment.intensity_affine import covered
-from atlasweave.formats.labels import LoadedLabels, label_ids
+from atlasweave.formats.labels.reading import LoadedLabels, label_ids
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.orientation import Orientation

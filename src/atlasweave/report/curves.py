@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.evaluation.table import cell, volume_cell
-from atlasweave.formats.structures import colour_of, one_line
+from atlasweave.formats.files import one_line
+from atlasweave.formats.structures.colours import colour_of
 from atlasweave.image.volumes import Structure
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.time_series import volume_curves

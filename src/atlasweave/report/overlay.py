@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
 from atlasweave.formats.oriented import side_letters
-from atlasweave.formats.structures import colour_of
+from atlasweave.formats.structures.colours import colour_of
 from atlasweave.image.grid import Box, Grid, bounding_box
 from atlasweave.image.intensity import Window
 from atlasweave.image.modality import is_hounsfield

@@ -10,7 +10,7 @@ from pathlib import Path
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from atlasweave.evaluation.table import Table
-from atlasweave.formats.structures import colour_of
+from atlasweave.formats.structures.colours import colour_of
 from atlasweave.image.volumes import Structure
 from atlasweave.report.plots import BoxPlot
 from atlasweave.runtime.atomic import published

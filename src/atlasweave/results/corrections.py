@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, ending_of, name_of
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from atlasweave.formats.files import folded
 from atlasweave.formats.frames import read_label_frames
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import LoadedScan, blank_scan
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure

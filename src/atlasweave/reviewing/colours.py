@@ -5,7 +5,7 @@ from itertools import product
 
 import numpy as np
 
-from atlasweave.formats.structures import Colour
+from atlasweave.formats.structures.colours import Colour
 
 # Normal vision, and Machado, Oliveira and Fernandes's (2009) protanopia, deuteranopia and
 # tritanopia, on linear RGB.

@@ -12,9 +12,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from scipy.ndimage import distance_transform_edt
 
-from atlasweave.formats.labels import label_ids
+from atlasweave.formats.labels.reading import label_ids
 from atlasweave.formats.oriented import side_letters, states_orientation
-from atlasweave.formats.stored import shape_text
+from atlasweave.formats.readers.stored import shape_text
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Box, bounding_box
 from atlasweave.image.intensity import sample_of

@@ -10,9 +10,9 @@ from atlasweave.formats.datasets.descriptions import description_in
 from atlasweave.formats.datasets.layouts import cases_in_folders
 from atlasweave.formats.datasets.structure_lists import declaration_in
 from atlasweave.formats.files import Refusal, listed, name_of, volume_files
-from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.scans import ReadOptions, Source, find_scans, series_below
-from atlasweave.formats.structures import ignore_id, structures_having
+from atlasweave.formats.structures.lists import ignore_id, structures_having
+from atlasweave.formats.structures.overlaps import combinations_of
 from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import CHECKSUMS
 from atlasweave.results.corrections import edited_files, with_resaved

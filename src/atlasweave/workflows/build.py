@@ -21,10 +21,10 @@ from atlasweave.formats.datasets.checks import (
     problems_in,
 )
 from atlasweave.formats.files import listed
-from atlasweave.formats.labels import MAX_IDS
+from atlasweave.formats.labels.reading import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
-from atlasweave.formats.sides import exchanged_values, with_both_sides
-from atlasweave.formats.structures import merged_by_name, structures_for, structures_having
+from atlasweave.formats.structures.lists import merged_by_name, structures_for, structures_having
+from atlasweave.formats.structures.sides import exchanged_values, with_both_sides
 from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas

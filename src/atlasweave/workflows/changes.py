@@ -5,12 +5,12 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from atlasweave.formats.choice import as_choice
 from atlasweave.formats.datasets.cases import load_pair
-from atlasweave.formats.files import listed, portable
+from atlasweave.formats.files import listed, one_line, portable
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
-from atlasweave.formats.structure_names import name_key
-from atlasweave.formats.structures import ignore_id, merged_by_name, one_line
+from atlasweave.formats.structures.choice import as_choice
+from atlasweave.formats.structures.lists import ignore_id, merged_by_name
+from atlasweave.formats.structures.names import name_key
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library

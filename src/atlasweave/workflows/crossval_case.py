@@ -10,8 +10,9 @@ import numpy as np
 
 from atlasweave.evaluation.results import ScanScores
 from atlasweave.evaluation.scores import score_labels
-from atlasweave.formats.sparse import where_annotated
-from atlasweave.formats.structures import by_value, colour_of
+from atlasweave.formats.labels.sparse import where_annotated
+from atlasweave.formats.structures.colours import colour_of
+from atlasweave.formats.structures.lists import by_value
 from atlasweave.image.grid import Grid
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Scan, Structure

@@ -14,7 +14,7 @@ import numpy as np
 
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.frames import read_label_frames
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.writing import write_labels
 from atlasweave.image.volumes import LabelMap
 from atlasweave.methods.registry import DEFAULT_METHOD

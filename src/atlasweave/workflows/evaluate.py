@@ -11,10 +11,10 @@ from atlasweave.evaluation.pairing import Pair, find_pairs, path_of
 from atlasweave.evaluation.results import Evaluation, ScanScores
 from atlasweave.evaluation.scores import score_labels
 from atlasweave.formats.files import Refusal, listed, name_of
+from atlasweave.formats.labels.sparse import drawn_part, where_annotated
 from atlasweave.formats.oriented import states_orientation
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, open_volume, read_scan
-from atlasweave.formats.sparse import drawn_part, where_annotated
-from atlasweave.formats.structures import by_value, structures_for
+from atlasweave.formats.structures.lists import by_value, structures_for
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.landmarks import landmark_format, read_landmarks, write_landmarks
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, read_scan
 from atlasweave.formats.tables import write_csv

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, folded
-from atlasweave.formats.structures import read_itksnap_labels, write_itksnap_labels
+from atlasweave.formats.structures.label_tables import read_itksnap_labels, write_itksnap_labels
 from atlasweave.image.volumes import Structure
 from atlasweave.results.checksums import CHECKSUMS, FileGroup
 from atlasweave.results.records import ScanRecord, picture_name, read_records

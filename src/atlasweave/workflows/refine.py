@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal, ending_of, listed
-from atlasweave.formats.labels import label_ids
+from atlasweave.formats.labels.reading import label_ids
 from atlasweave.formats.writing import write_labels
 from atlasweave.fusion.propagation.corrections import spread_corrections
 from atlasweave.image.annotation import label_values

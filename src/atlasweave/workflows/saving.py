@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.labels import read_labels
+from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import open_volume
 from atlasweave.formats.writing import write_labels, write_masks, write_scan
 from atlasweave.image.volumes import LabelMap, Structure

@@ -12,12 +12,12 @@ from atlasweave.formats.bids.names import subject_and_session
 from atlasweave.formats.channels import read_channels
 from atlasweave.formats.datasets.checks import fingerprint as scan_fingerprint
 from atlasweave.formats.files import Refusal, listed
-from atlasweave.formats.labels import label_ids, read_labels
+from atlasweave.formats.labels.reading import label_ids, read_labels
 from atlasweave.formats.landmarks import read_landmarks
 from atlasweave.formats.oriented import states_orientation
-from atlasweave.formats.overlaps import combinations_of
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source
-from atlasweave.formats.structures import by_value, structures_having
+from atlasweave.formats.structures.lists import by_value, structures_having
+from atlasweave.formats.structures.overlaps import combinations_of
 from atlasweave.image.annotation import label_values
 from atlasweave.image.grid import transform_points
 from atlasweave.image.target import Target

@@ -11,7 +11,7 @@ import numpy as np
 from atlasweave.formats.channels import TimeSeries
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.frames import read_frames, read_label_frames
-from atlasweave.formats.structures import structures_having
+from atlasweave.formats.structures.lists import structures_having
 from atlasweave.formats.writing import write_labels, write_masks
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import LabelMap, Structure

@@ -16,9 +16,9 @@ from atlasweave.formats.bids.images import (
 )
 from atlasweave.formats.bids.names import BidsFile, subject_and_session
 from atlasweave.formats.datasets.layouts import Case
-from atlasweave.formats.files import Refusal, entries, listed, name_of
+from atlasweave.formats.files import Refusal, entries, listed, name_of, one_line
 from atlasweave.formats.scans import ReadOptions, open_volume
-from atlasweave.formats.structures import as_colour, one_line
+from atlasweave.formats.structures.colours import as_colour
 from atlasweave.formats.tables import read_csv
 from atlasweave.image.volumes import Structure
 

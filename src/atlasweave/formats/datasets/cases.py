@@ -14,18 +14,13 @@ import numpy as np
 from atlasweave.formats.archives import located
 from atlasweave.formats.bids.cases import described_structures
 from atlasweave.formats.channels import read_channels
-from atlasweave.formats.choice import as_choice, require_chosen
 from atlasweave.formats.datasets.descriptions import modality_named, stated_channels
 from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.datasets.structure_lists import Declaration, declaration_in
 from atlasweave.formats.files import Refusal, ending_of
-from atlasweave.formats.labels import LoadedLabels, label_ids, named_structures, read_labels
-from atlasweave.formats.overlaps import (
-    Combination,
-    absent_values,
-    combinations_of,
-    with_combinations,
-)
+from atlasweave.formats.labels.reading import LoadedLabels, label_ids, named_structures, read_labels
+from atlasweave.formats.labels.sparse import drawn_part
+from atlasweave.formats.readers.stored import slabs_of
 from atlasweave.formats.scans import (
     DEFAULTS,
     LoadedScan,
@@ -34,12 +29,14 @@ from atlasweave.formats.scans import (
     count_channels,
     read_geometry,
 )
-from atlasweave.formats.sparse import drawn_part
-from atlasweave.formats.stored import slabs_of
-from atlasweave.formats.structure_names import namesakes_among
-from atlasweave.formats.structures import (
-    require_shared_structure,
-    structures_having,
+from atlasweave.formats.structures.choice import as_choice, require_chosen
+from atlasweave.formats.structures.lists import require_shared_structure, structures_having
+from atlasweave.formats.structures.names import namesakes_among
+from atlasweave.formats.structures.overlaps import (
+    Combination,
+    absent_values,
+    combinations_of,
+    with_combinations,
 )
 from atlasweave.image.volumes import LabelMap, Scan, Structure
 from atlasweave.runtime.errors import InputError

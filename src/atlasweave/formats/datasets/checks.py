@@ -20,9 +20,9 @@ from atlasweave.formats.datasets.cases import (
 from atlasweave.formats.datasets.lookalikes import lookalikes
 from atlasweave.formats.datasets.structure_lists import write_draft
 from atlasweave.formats.files import Refusal, listed
-from atlasweave.formats.labels import MAX_IDS, label_ids
+from atlasweave.formats.labels.reading import MAX_IDS, label_ids
 from atlasweave.formats.scans import DEFAULTS, ReadOptions
-from atlasweave.formats.structures import ignore_id, structures_for, structures_having
+from atlasweave.formats.structures.lists import ignore_id, structures_for, structures_having
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.progress import tracked_map

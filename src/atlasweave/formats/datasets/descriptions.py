@@ -4,8 +4,7 @@ import re
 from pathlib import Path
 
 from atlasweave.formats.archives import is_zipped
-from atlasweave.formats.files import entries, reading
-from atlasweave.formats.structures import read_json
+from atlasweave.formats.files import entries, read_json, reading
 from atlasweave.image.volumes import Modality
 
 _MODALITY_WORDS: dict[Modality, str] = {

@@ -17,6 +17,7 @@ from atlasweave.formats.files import (
     is_dicom,
     name_of,
     portable,
+    read_json,
     report_other_images,
     volume_files,
 )
@@ -27,7 +28,6 @@ from atlasweave.formats.scans import (
     series_below,
     split_channel,
 )
-from atlasweave.formats.structures import read_json
 from atlasweave.formats.tables import read_csv
 lazy from atlasweave.formats.bids.cases import cases_in_bids
 lazy from atlasweave.formats.datasets.exports import cases_in_export

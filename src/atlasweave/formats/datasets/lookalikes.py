@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Mapping
 from difflib import SequenceMatcher
 
-from atlasweave.formats.structure_names import side_and_words
+from atlasweave.formats.structures.names import side_and_words
 
 _LIKE_SPELLING = 0.85
 """Oesophagus and Esophagus reach this; Lung and Lens are far from it."""

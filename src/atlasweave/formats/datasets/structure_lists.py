@@ -11,15 +11,10 @@ from typing import Any
 
 from atlasweave.formats.archives import is_zipped
 from atlasweave.formats.datasets.descriptions import description_in
-from atlasweave.formats.files import Refusal, entries, reading
-from atlasweave.formats.structure_names import matching_keys, name_key, namesakes_among
-from atlasweave.formats.structures import (
-    merged_by_name,
-    one_line,
-    read_itksnap_labels,
-    read_json,
-    without_aliases,
-)
+from atlasweave.formats.files import Refusal, entries, one_line, read_json, reading
+from atlasweave.formats.structures.label_tables import read_itksnap_labels
+from atlasweave.formats.structures.lists import merged_by_name, without_aliases
+from atlasweave.formats.structures.names import matching_keys, name_key, namesakes_among
 from atlasweave.image.volumes import Structure
 from atlasweave.runtime.atomic import published
 

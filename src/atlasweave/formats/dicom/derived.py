@@ -14,9 +14,8 @@ from pydicom.valuerep import validate_value
 
 from atlasweave.formats.dicom.files import KIND, Frame, read_header
 from atlasweave.formats.dicom.series import Series
-from atlasweave.formats.files import Refusal, reading
-from atlasweave.formats.stored import LPS_TO_RAS
-from atlasweave.formats.structures import one_line
+from atlasweave.formats.files import Refusal, one_line, reading
+from atlasweave.formats.readers.stored import LPS_TO_RAS
 
 PRODUCT = "atlasweave"
 _UIDS = ("SOPClassUID", "SOPInstanceUID", "SeriesInstanceUID", "StudyInstanceUID")

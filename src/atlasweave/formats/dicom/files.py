@@ -14,7 +14,7 @@ from pydicom import Dataset, uid
 
 from atlasweave.formats.archives import ZipPath
 from atlasweave.formats.files import Refusal, entries, is_dicom, reading
-from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.formats.readers.stored import LPS_TO_RAS
 from atlasweave.image.grid import affine_of
 
 KIND = "a DICOM file"

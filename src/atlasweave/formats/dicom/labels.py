@@ -31,11 +31,11 @@ from atlasweave.formats.dicom.planes import (
 )
 from atlasweave.formats.dicom.series import Series, regular_grid
 from atlasweave.formats.files import Refusal, reading
+from atlasweave.formats.labels.segments import Segment
+from atlasweave.formats.readers.stored import LPS_TO_RAS, check_grid
 from atlasweave.formats.scans import LoadedScan
-from atlasweave.formats.segments import Segment
-from atlasweave.formats.stored import LPS_TO_RAS, check_grid
-from atlasweave.formats.structure_names import name_key
-from atlasweave.formats.structures import Colour, as_colour
+from atlasweave.formats.structures.colours import Colour, as_colour
+from atlasweave.formats.structures.names import name_key
 from atlasweave.image.grid import Grid, transform_points
 from atlasweave.image.volumes import LabelMap, Structure
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from pydicom import Dataset
 
-from atlasweave.formats.structure_names import name_key
-from atlasweave.formats.structures import one_line
+from atlasweave.formats.files import one_line
+from atlasweave.formats.structures.names import name_key
 
 _SIDES = {"7771000": "Left", "G-A101": "Left", "24028007": "Right", "G-A100": "Right"}
 """SNOMED CT's codes, and the older ones of SNOMED RT."""

@@ -19,9 +19,9 @@ from atlasweave.formats.dicom.derived import (
 )
 from atlasweave.formats.dicom.files import Frame
 from atlasweave.formats.dicom.series import Series
-from atlasweave.formats.labels import label_ids
-from atlasweave.formats.stored import LPS_TO_RAS
-from atlasweave.formats.structures import colour_of
+from atlasweave.formats.labels.reading import label_ids
+from atlasweave.formats.readers.stored import LPS_TO_RAS
+from atlasweave.formats.structures.colours import colour_of
 from atlasweave.image.grid import transform_points
 from atlasweave.image.volumes import Structure
 

@@ -20,9 +20,9 @@ from atlasweave.formats.dicom.derived import (
 )
 from atlasweave.formats.dicom.files import Frame, frame_value
 from atlasweave.formats.dicom.series import Series
-from atlasweave.formats.labels import label_ids
-from atlasweave.formats.overlaps import combinations_of
-from atlasweave.formats.structures import Colour, colour_of
+from atlasweave.formats.labels.reading import label_ids
+from atlasweave.formats.structures.colours import Colour, colour_of
+from atlasweave.formats.structures.overlaps import combinations_of
 from atlasweave.image.volumes import Structure
 
 _DIMENSIONS = (

@@ -13,8 +13,8 @@ from atlasweave.formats.dicom.files import KIND, File, Frame, frames_of, image_f
 from atlasweave.formats.dicom.pixels import frame_values
 from atlasweave.formats.dicom.stacks import sorted_stacks
 from atlasweave.formats.files import Refusal, entries, listed, reading
-from atlasweave.formats.placement import TOLERANCE_VOXELS
-from atlasweave.formats.stored import Stored, check_grid
+from atlasweave.formats.labels.placement import TOLERANCE_VOXELS
+from atlasweave.formats.readers.stored import Stored, check_grid
 from atlasweave.image.grid import Grid, affine_of, transform_points
 
 

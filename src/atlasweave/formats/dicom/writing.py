@@ -12,7 +12,7 @@ from atlasweave.formats.dicom.rtstruct import structure_set
 from atlasweave.formats.dicom.seg import segmentation
 from atlasweave.formats.dicom.series import Series
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.labels import structures_in
+from atlasweave.formats.labels.reading import structures_in
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.image.volumes import LabelMap, Structure
 from atlasweave.runtime.atomic import published

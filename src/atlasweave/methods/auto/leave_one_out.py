@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from atlasweave.formats.sparse import where_annotated
+from atlasweave.formats.labels.sparse import where_annotated
 from atlasweave.fusion.votes import has_vote
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target

@@ -15,8 +15,7 @@ from nibabel.arrayproxy import ArrayProxy
 from nibabel.openers import ImageOpener
 
 from atlasweave.formats.files import MINC_ENDINGS, ending_of, reading
-from atlasweave.formats.headers.units import SpaceUnits
-from atlasweave.formats.stored import (
+from atlasweave.formats.readers.stored import (
     LPS_TO_RAS,
     Stored,
     check_numbers,
@@ -25,6 +24,7 @@ from atlasweave.formats.stored import (
     slab_spans,
     split_shape,
 )
+from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.image.grid import Grid, affine_of
 
 _KIND = "a NIfTI, Analyze, MGZ or MINC image"

@@ -6,8 +6,8 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from atlasweave.formats.files import Refusal, listed
-from atlasweave.formats.structure_names import namesakes_among
-from atlasweave.formats.structures import ignore_id, structures_for
+from atlasweave.formats.structures.lists import ignore_id, structures_for
+from atlasweave.formats.structures.names import namesakes_among
 from atlasweave.image.volumes import LabelMap, Structure
 
 

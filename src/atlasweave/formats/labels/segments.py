@@ -7,9 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.overlaps import Combination, values_by_combination, with_combinations
-from atlasweave.formats.placement import place_labels
-from atlasweave.formats.stored import slab_spans
+from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.readers.stored import slab_spans
+from atlasweave.formats.structures.overlaps import (
+    Combination,
+    values_by_combination,
+    with_combinations,
+)
 from atlasweave.image.grid import Grid, bounding_box
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Structure
 

@@ -5,7 +5,7 @@ from itertools import product
 import numpy as np
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.stored import shape_text
+from atlasweave.formats.readers.stored import shape_text
 from atlasweave.image.grid import Grid, overlap, transform_points
 from atlasweave.image.volumes import LabelMap
 lazy from atlasweave.image.resample import warp_labels

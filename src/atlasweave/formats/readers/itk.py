@@ -23,10 +23,16 @@ from atlasweave.formats.files import (
     printable,
     reading,
 )
-from atlasweave.formats.headers.nrrd import nrrd_fields
-from atlasweave.formats.headers.tiff import stated_spacing_mm
-from atlasweave.formats.headers.units import SpaceUnits
-from atlasweave.formats.stored import LPS_TO_RAS, Stored, check_numbers, slabs_of, split_shape
+from atlasweave.formats.readers.nrrd import nrrd_fields
+from atlasweave.formats.readers.stored import (
+    LPS_TO_RAS,
+    Stored,
+    check_numbers,
+    slabs_of,
+    split_shape,
+)
+from atlasweave.formats.readers.tiff import stated_spacing_mm
+from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.image.grid import Grid
 
 _DETACHED_ENDINGS = (".nhdr", ".mhd")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
-from atlasweave.formats.headers.units import SpaceUnits
-from atlasweave.formats.stored import LPS_TO_RAS
+from atlasweave.formats.readers.stored import LPS_TO_RAS
+from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.image.grid import Grid
 
 

@@ -11,7 +11,6 @@ import numpy as np
 
 from atlasweave.formats.archives import located
 from atlasweave.formats.bids.names import BidsFile
-from atlasweave.formats.choice import chosen_among, keeping, require_chosen
 from atlasweave.formats.files import (
     Refusal,
     entries,
@@ -22,21 +21,22 @@ from atlasweave.formats.files import (
     stem_of,
     volume_files,
 )
-from atlasweave.formats.headers.units import SpaceUnits
-from atlasweave.formats.label_values import SWAPPED, Noted, channel_labels, stored_labels
-from atlasweave.formats.overlaps import combinations_of
-from atlasweave.formats.placement import place_labels
+from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.labels.segments import Segment, overlay
+from atlasweave.formats.labels.values import SWAPPED, Noted, channel_labels, stored_labels
+from atlasweave.formats.readers.stored import Stored, check_extent, slabs_of
+from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
-from atlasweave.formats.segments import Segment, overlay
-from atlasweave.formats.stored import Stored, check_extent, slabs_of
-from atlasweave.formats.structure_names import namesakes_among, without_case_name
-from atlasweave.formats.structures import (
+from atlasweave.formats.structures.choice import chosen_among, keeping, require_chosen
+from atlasweave.formats.structures.label_tables import slicer_segments
+from atlasweave.formats.structures.lists import (
     merged_by_name,
-    slicer_segments,
     structures_for,
     structures_having,
     without_aliases,
 )
+from atlasweave.formats.structures.names import namesakes_among, without_case_name
+from atlasweave.formats.structures.overlaps import combinations_of
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Structure
 lazy from atlasweave.formats.dicom.labels import dicom_segments

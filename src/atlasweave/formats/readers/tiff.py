@@ -7,7 +7,7 @@ import numpy as np
 from PIL import TiffImagePlugin
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.headers.units import SpaceUnits
+from atlasweave.formats.readers.units import SpaceUnits
 
 
 def stated_spacing_mm(path: Path, description: str) -> np.ndarray | None:

@@ -7,9 +7,9 @@ from functools import partial
 import numpy as np
 
 from atlasweave.formats.files import Refusal, reading
-from atlasweave.formats.segments import Segment, overlay
-from atlasweave.formats.stored import Stored
-from atlasweave.formats.structures import structures_for
+from atlasweave.formats.labels.segments import Segment, overlay
+from atlasweave.formats.readers.stored import Stored
+from atlasweave.formats.structures.lists import structures_for
 from atlasweave.image.grid import Box, bounding_box
 from atlasweave.image.volumes import LabelMap
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.formats.files import listed
-from atlasweave.formats.labels import label_ids
-from atlasweave.formats.structures import ignore_id, structures_for
+from atlasweave.formats.labels.reading import label_ids
+from atlasweave.formats.structures.lists import ignore_id, structures_for
 from atlasweave.image.grid import bounding_box
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Structure

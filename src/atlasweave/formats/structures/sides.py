@@ -3,8 +3,12 @@
 from collections.abc import Iterable, Sequence
 from itertools import count
 
-from atlasweave.formats.overlaps import combinations_of, values_by_combination, with_combinations
-from atlasweave.formats.structure_names import on_other_side, undecorated
+from atlasweave.formats.structures.names import on_other_side, undecorated
+from atlasweave.formats.structures.overlaps import (
+    combinations_of,
+    values_by_combination,
+    with_combinations,
+)
 from atlasweave.image.volumes import Structure
 
 

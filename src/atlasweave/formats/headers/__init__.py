@@ -1,1 +1,0 @@
-"""What headers say that ITK does not pass on."""

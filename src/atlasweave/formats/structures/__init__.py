@@ -1,0 +1,1 @@
+"""Structures: their names and colours, their sides, their overlaps, and the choice of them."""
