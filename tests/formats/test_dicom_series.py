@@ -22,8 +22,9 @@ from formats.samples import AFFINE, assert_same, itk_affine, oblique, save_serie
 from pydicom import uid
 
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
+from atlasweave.formats.finding import find_scans
 from atlasweave.formats.labels.reading import read_labels
-from atlasweave.formats.scans import ReadOptions, find_scans, read_scan
+from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.image.volumes import LabelMap
 from atlasweave.runtime.errors import InputError
 

@@ -8,7 +8,8 @@ from formats.samples import anatomy, assert_same, save, save_series
 
 from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.files import portable
-from atlasweave.formats.scans import find_scans, read_scan
+from atlasweave.formats.finding import find_scans
+from atlasweave.formats.scans import read_scan
 from atlasweave.runtime.errors import InputError
 
 VOXELS, LABELS = anatomy()
@@ -16,7 +17,8 @@ any_bytes = pytest.mark.skipif(sys.platform != "linux", reason="needs any bytes 
 
 ROUND_TRIP = """
 import sys
-from atlasweave.formats.scans import find_scans, read_scan
+from atlasweave.formats.finding import find_scans
+from atlasweave.formats.scans import read_scan
 from atlasweave.formats.writing import write_scan
 for found in find_scans(sys.argv[1:]):
     loaded = read_scan(found.path)

@@ -25,8 +25,9 @@ from formats.samples import (
 )
 
 from atlasweave.formats.datasets.checks import fingerprint
+from atlasweave.formats.finding import find_scans
 from atlasweave.formats.readers import stored
-from atlasweave.formats.scans import ReadOptions, find_scans, read_scan
+from atlasweave.formats.scans import ReadOptions, read_scan
 from atlasweave.runtime.errors import InputError
 
 VOXELS, _ = anatomy()

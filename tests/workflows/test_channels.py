@@ -18,7 +18,8 @@ from atlasweave.alignment.affine import rotation_about
 from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.formats.channels import read_channels
 from atlasweave.formats.datasets.cases import open_dataset
-from atlasweave.formats.scans import ReadOptions, find_scans
+from atlasweave.formats.finding import find_scans
+from atlasweave.formats.scans import ReadOptions
 from atlasweave.image.grid import affine_of
 from atlasweave.library.store import open_library
 from atlasweave.methods import auto

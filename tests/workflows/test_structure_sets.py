@@ -22,8 +22,9 @@ from atlasweave import InputError, cli
 from atlasweave.formats.datasets.cases import open_dataset
 from atlasweave.formats.datasets.lookalikes import lookalikes
 from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
+from atlasweave.formats.finding import find_scans
 from atlasweave.formats.labels.reading import read_labels
-from atlasweave.formats.scans import find_scans, read_scan
+from atlasweave.formats.scans import read_scan
 from atlasweave.formats.structures.label_tables import read_itksnap_labels
 from atlasweave.formats.writing import mask_names, write_labels
 from atlasweave.image.volumes import Structure

@@ -23,8 +23,9 @@ from atlasweave.api.common import (
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.formats.datasets.cases import Dataset, LoadedCase
 from atlasweave.formats.datasets.checks import Problem, check_dataset
-from atlasweave.formats.files import Refusal, folded, name_of
-from atlasweave.formats.scans import ReadOptions, ScanSource, Source, named_apart
+from atlasweave.formats.files import folded, name_of, require_existing
+from atlasweave.formats.finding import ScanSource, named_apart
+from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
@@ -227,8 +228,7 @@ def _unlabelled_requests(
         return []
     requests = requests_for(scans, None, for_channels_of(atlases, options))
     for path in (as_path(each.source) for each in requests if is_path(each.source)):
-        if not path.exists():
-            raise Refusal(path, "no such file or folder", "Check the path")
+        require_existing(path)
     return requests
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping
 
-from atlasweave.api.common import PathLike, Progress, as_source, checked_seed, working
-from atlasweave.formats.scans import ReadOptions, Source
+from atlasweave.api.common import PathLike, Progress, as_source, checked_seed, read_options, working
+from atlasweave.formats.scans import Source
 from atlasweave.matching.match import Match
 from atlasweave.matching.options import PRESETS
 from atlasweave.methods.registry import DEFAULT_PRESET, choose_options
@@ -47,7 +47,7 @@ def match(
             labels=as_source(labels),
             landmarks=as_source(landmarks),
             options=chosen,
-            read=ReadOptions(channel, series, same_grid),
+            read=read_options(channel, series, same_grid),
             seed=checked_seed(seed),
             overwrite=overwrite,
         )

@@ -9,9 +9,10 @@ import numpy as np
 
 from atlasweave.api.common import as_path, as_source, checked_name, is_path
 from atlasweave.formats.archives import located
-from atlasweave.formats.files import Refusal, entries, folded, name_of, portable
+from atlasweave.formats.files import Refusal, entries, folded, name_of, portable, require_existing
+from atlasweave.formats.finding import ScanSource, find_scans, named_apart
 from atlasweave.formats.landmarks import scan_name_of
-from atlasweave.formats.scans import ReadOptions, ScanSource, Source, find_scans, named_apart
+from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.results.records import read_record
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.segment import Request
@@ -86,9 +87,7 @@ def _missing_name(path: Path, taken: Collection[str]) -> str:
 def _source_by_scan(source: Source | None, kind: str, count: int) -> Callable[[str], Source | None]:
     """Gives each scan's own file in a folder or, for a lone scan, the source itself."""
     source = _absolute(source)
-    if isinstance(source, Path) and not source.exists():
-        raise Refusal(source, "no such file or folder", "Check the path")
-    if not (isinstance(source, Path) and source.is_dir()):
+    if not (isinstance(source, Path) and require_existing(source).is_dir()):
         if source is not None and count > 1:
             raise InputError(
                 f"One {kind} cannot serve {count} scans. Give a folder of files named after them."

@@ -5,7 +5,7 @@ from typing import Annotated
 from typer import Exit, Option, Typer
 
 from atlasweave import __version__
-from atlasweave.cli import libraries, refining, reviewing, segmenting, studies
+from atlasweave.cli import libraries, reviewing, segmenting, studies
 from atlasweave.cli.printing import say
 
 app = Typer(
@@ -41,7 +41,7 @@ for _command in (
     libraries.rename,
     libraries.info,
     segmenting.segment,
-    refining.refine,
+    segmenting.refine,
     reviewing.review,
     segmenting.match,
     studies.evaluate,

@@ -1,6 +1,7 @@
-"""The commands that label and match scans, and that list the methods."""
+"""The commands that label, refine and match scans, and that list the methods."""
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -58,8 +59,8 @@ def segment(
     **shared: Any,
 ) -> None:
     """Label scans, as DIR/<name>.nii.gz. Run it again to resume."""
-    try:
-        results = atlasweave.segment(
+    _run_cohort(
+        lambda: atlasweave.segment(
             library,
             scans,
             output,
@@ -72,11 +73,20 @@ def segment(
             probabilities=probabilities,
             overwrite=overwrite,
             **shared,
-        )
-    except atlasweave.SomeScansFailed as failure:
-        results = failure.results
-    sum_up(results, output)
-    raise Exit(1 if results.failures else 0)
+        ),
+        output,
+    )
+
+
+@o.with_shared_options(ignoring=("seed",))
+def refine(
+    library: o.Library,
+    scans: Annotated[list[Path], Argument(metavar="SCAN", help="As given to `segment`.")],
+    output: o.Output,
+    **shared: Any,
+) -> None:
+    """Spread the edits in DIR's label maps to the slices around them."""
+    _run_cohort(lambda: atlasweave.refine(library, scans, output, **shared), output)
 
 
 @o.with_shared_options(ignoring=("scheduler",))
@@ -127,7 +137,12 @@ def methods(
         table(name, ("Setting", *presets), rows)
 
 
-def sum_up(results: Segmentations, output: Path) -> None:
+def _run_cohort(verb: Callable[[], Segmentations], output: Path) -> None:
+    """Sum up the run, also if some scans failed."""
+    try:
+        results = verb()
+    except atlasweave.SomeScansFailed as failure:
+        results = failure.results
     for result in results:
         warn(f"{result.name}: {note}" for note in result.record.notes)
         warn(f"{result.name} is doubtful: {doubt}" for doubt in result.record.doubts)
@@ -138,3 +153,4 @@ def sum_up(results: Segmentations, output: Path) -> None:
         counts = ", ".join(f"{count} {status}" for status, count in statuses.items() if count)
         say(f"{counted(statuses.total(), 'scan')}: {counts}. See {output / 'report.html'}")
     error("\n".join(results.failures.values()))
+    raise Exit(1 if results.failures else 0)

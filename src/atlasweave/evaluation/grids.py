@@ -6,8 +6,8 @@ from math import isclose
 
 import numpy as np
 
-from atlasweave.evaluation.dicom_labels import drawn_points_mm, label_kinds
 from atlasweave.evaluation.pairing import Pair, path_of
+from atlasweave.formats.dicom.references import drawn_points_mm, label_kinds
 from atlasweave.formats.files import Refusal
 from atlasweave.formats.labels.placement import place_labels
 from atlasweave.formats.labels.reading import LoadedLabels, read_labels

@@ -7,12 +7,12 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from atlasweave.evaluation.dicom_labels import referenced_series, series_uid
 from atlasweave.formats.archives import is_zipped, located
 from atlasweave.formats.bids.cases import cases_in_bids
 from atlasweave.formats.bids.images import is_bids
 from atlasweave.formats.datasets.exports import cases_in_export
 from atlasweave.formats.datasets.layouts import by_case
+from atlasweave.formats.dicom.references import referenced_series, series_uid
 from atlasweave.formats.files import (
     VOLUME_ENDINGS,
     Refusal,
@@ -22,9 +22,11 @@ from atlasweave.formats.files import (
     is_dicom,
     listed,
     name_of,
+    require_existing,
     volume_files,
 )
-from atlasweave.formats.scans import ReadOptions, Source, find_scans, split_channel
+from atlasweave.formats.finding import find_scans, split_channel
+from atlasweave.formats.scans import ReadOptions, Source
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,9 +43,8 @@ def find_pairs(
 ) -> tuple[list[Pair], list[str]]:
     """The pairs to score, and a note on whatever was left out."""
     first, second = path_of(predicted), path_of(truth)
-    for path in first, second:
-        if path and not path.exists():
-            raise Refusal(path, "no such file or folder", "Check the path")
+    for path in filter(None, (first, second)):
+        require_existing(path)
     pairs, notes = [Pair(name_of(first) if first else "scan", predicted, truth)], []
     if first and second and (first.is_dir() or second.is_dir()):
         matched, remarks = _matched(first, second, options)

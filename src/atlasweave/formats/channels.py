@@ -10,14 +10,8 @@ lazy from scipy.ndimage import gaussian_filter
 from atlasweave.formats.bids.images import channel_files, is_a_suffix, kinds_in
 from atlasweave.formats.bids.names import BidsFile
 from atlasweave.formats.files import VOLUME_ENDINGS, Refusal, ending_of, listed, stem_of
-from atlasweave.formats.scans import (
-    LoadedScan,
-    ReadOptions,
-    Source,
-    open_volume,
-    read_stored,
-    split_channel,
-)
+from atlasweave.formats.finding import split_channel
+from atlasweave.formats.scans import LoadedScan, ReadOptions, Source, open_volume, read_stored
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan, Volume

@@ -62,6 +62,19 @@ def reading(file: object, kind: str, fix: str = "Copy or export it again") -> It
         raise Refusal(file, f"cut off, damaged or not {kind}", fix) from error
 
 
+def require_existing(path: Path) -> Path:
+    if path.is_symlink() and not path.exists():
+        raise Refusal(path, "is a link to a missing file", "Fetch it, as with `datalad get`")
+    if not path.exists():
+        raise Refusal(path, "no such file or folder", "Check the path")
+    return path
+
+
+def log_warning(text: str) -> None:
+    """For what is skipped while searching, and so belongs to no scan's or case's notes."""
+    logging.getLogger("atlasweave").warning(printable(text))
+
+
 def ending_of(path: Path) -> str:
     """The format's ending in lower case, or nothing."""
     name = path.name.lower()
@@ -131,10 +144,9 @@ def report_other_images(folder: Path) -> None:
     if names := [
         p.name for p in entries(folder) if p.suffix.lower() in endings and not is_dicom(p)
     ]:
-        text = (
+        log_warning(
             f"{folder}: skipped {listed(names)}. Convert any that are 3D scans or labels to NIfTI."
         )
-        logging.getLogger("atlasweave").warning(printable(text))
 
 
 def is_dicom(path: Path) -> bool:

@@ -10,7 +10,8 @@ from atlasweave.formats.datasets.descriptions import description_in
 from atlasweave.formats.datasets.layouts import cases_in_folders
 from atlasweave.formats.datasets.structure_lists import declaration_in
 from atlasweave.formats.files import Refusal, listed, name_of, volume_files
-from atlasweave.formats.scans import ReadOptions, Source, find_scans, series_below
+from atlasweave.formats.finding import find_scans, series_below
+from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.formats.structures.lists import ignore_id, structures_having
 from atlasweave.formats.structures.overlaps import combinations_of
 from atlasweave.image.volumes import Structure

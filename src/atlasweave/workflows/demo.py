@@ -5,8 +5,9 @@ from pathlib import Path
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort, write_dataset
 from atlasweave.evaluation.results import Evaluation
 from atlasweave.formats.datasets.cases import open_dataset
+from atlasweave.formats.finding import find_scans
 from atlasweave.formats.labels.reading import read_labels
-from atlasweave.formats.scans import find_scans, read_scan
+from atlasweave.formats.scans import read_scan
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
 from atlasweave.report.overlay import draw_overlay, with_legend
 from atlasweave.results.folder import publishing

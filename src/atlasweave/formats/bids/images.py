@@ -1,11 +1,10 @@
 """The images of a BIDS folder, and which of them are one scan's channels."""
 
-import logging
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from atlasweave.formats.bids.names import BidsFile
-from atlasweave.formats.files import Refusal, entries, listed, printable
+from atlasweave.formats.files import Refusal, entries, listed, log_warning
 
 _STRUCTURAL = ("anat", "ct")
 """The data types that count unless another is asked for."""
@@ -69,8 +68,7 @@ def scans_in(folder: Path, series: str | None, channels: Sequence[str]) -> list[
         scans += [image.path for image in firsts or others[:1]]
         lacking += [session.relative_to(folder).as_posix()] * (not others)
     if lacking:
-        text = f"{folder}: skipped {listed(lacking)}, for lack of a {kinds[0]} image."
-        logging.getLogger("atlasweave").warning(printable(text))
+        log_warning(f"{folder}: skipped {listed(lacking)}, for lack of a {kinds[0]} image.")
     return scans
 
 

@@ -17,7 +17,7 @@ from atlasweave.formats.channels import read_channels
 from atlasweave.formats.datasets.descriptions import modality_named, stated_channels
 from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
 from atlasweave.formats.datasets.structure_lists import Declaration, declaration_in
-from atlasweave.formats.files import Refusal, ending_of
+from atlasweave.formats.files import Refusal, ending_of, require_existing
 from atlasweave.formats.labels.reading import LoadedLabels, label_ids, named_structures, read_labels
 from atlasweave.formats.labels.sparse import drawn_part
 from atlasweave.formats.readers.stored import slabs_of
@@ -86,9 +86,7 @@ def open_dataset(path: str | os.PathLike, options: ReadOptions = DEFAULTS) -> Da
 def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refusal]]:
     """The cases that can be paired, and a refusal for each file that cannot."""
     refusals: list[Refusal] = []
-    path = located(path)
-    if not path.exists():
-        raise Refusal(path, "no such file or folder", "Check the path")
+    path = require_existing(located(path))
     if path.name.lower() == "dataset.json":
         path = path.parent
     folder = path if path.is_dir() else path.parent

@@ -6,9 +6,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from atlasweave.formats.datasets.layouts import Case
-from atlasweave.formats.dicom.files import KIND, image_files, read_header, series_references
-from atlasweave.formats.files import Refusal, entries, is_dicom, reading
-from atlasweave.formats.scans import ScanSource, folders_below, name_below, named_apart
+from atlasweave.formats.dicom.files import KIND, image_files
+from atlasweave.formats.dicom.references import (
+    frames_of_reference,
+    label_files,
+    series_uids,
+)
+from atlasweave.formats.files import Refusal, entries, reading
+from atlasweave.formats.finding import ScanSource, folders_below, name_below, named_apart
 from atlasweave.runtime.progress import tracked_map
 
 
@@ -70,16 +75,9 @@ def _contents(folder: Path) -> Iterator[_Series | _StructureSet]:
         uid, space, patient = (str(header.get(tag) or "") for tag in tags)
         series[uid] = _Series(folder, uid, space, patient)
     yield from series.values()
-    for path in (path for path in paths if path not in files and is_dicom(path)):
-        header = read_header(path)
+    for path, header in label_files(path for path in paths if path not in files):
         with reading(path, KIND):
-            if header.get("Modality") in ("RTSTRUCT", "SEG"):
-                uids = (each.get("SeriesInstanceUID") for each in series_references(header))
-                holders = header, *header.get("ReferencedFrameOfReferenceSequence", ())
-                spaces = (each.get("FrameOfReferenceUID") for each in holders)
-                yield _StructureSet(
-                    path, frozenset(filter(None, uids)), frozenset(filter(None, spaces))
-                )
+            yield _StructureSet(path, series_uids(header), frames_of_reference(header))
 
 
 def _drawn_on(drawn: _StructureSet, all_series: list[_Series]) -> _Series | None:

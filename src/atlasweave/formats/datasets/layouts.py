@@ -21,13 +21,8 @@ from atlasweave.formats.files import (
     report_other_images,
     volume_files,
 )
-from atlasweave.formats.scans import (
-    ReadOptions,
-    ScanSource,
-    named_apart,
-    series_below,
-    split_channel,
-)
+from atlasweave.formats.finding import ScanSource, named_apart, series_below, split_channel
+from atlasweave.formats.scans import ReadOptions
 from atlasweave.formats.tables import read_csv
 lazy from atlasweave.formats.bids.cases import cases_in_bids
 lazy from atlasweave.formats.datasets.exports import cases_in_export

@@ -58,15 +58,6 @@ def image_type(header: Dataset) -> list[str]:
     return np.ravel(header.get("ImageType") or []).tolist()
 
 
-def series_references(header: Dataset) -> list[Dataset]:
-    """The items of a SEG or an RTSTRUCT that name the series it was drawn on."""
-    references = list(header.get("ReferencedSeriesSequence") or ())
-    for space in header.get("ReferencedFrameOfReferenceSequence") or ():
-        for study in space.get("RTReferencedStudySequence") or ():
-            references += study.get("RTReferencedSeriesSequence") or ()
-    return references
-
-
 def is_localizer(header: Dataset) -> bool:
     return "LOCALIZER" in image_type(header)
 

@@ -11,14 +11,7 @@ from pydicom import Dataset
 lazy from scipy.ndimage import affine_transform
 
 from atlasweave.formats.dicom.contours import fill
-from atlasweave.formats.dicom.files import (
-    KIND,
-    Frame,
-    frame_value,
-    frames_of,
-    read_header,
-    series_references,
-)
+from atlasweave.formats.dicom.files import KIND, Frame, frame_value, frames_of
 from atlasweave.formats.dicom.names import Naming, distinct_names, roi_naming, segment_naming
 from atlasweave.formats.dicom.pixels import PixelFile
 from atlasweave.formats.dicom.planes import (
@@ -29,17 +22,23 @@ from atlasweave.formats.dicom.planes import (
     step_of_contours,
     step_of_frames,
 )
+from atlasweave.formats.dicom.references import (
+    closed_contours,
+    frames_of_reference,
+    label_files,
+    series_references,
+    series_uids,
+)
 from atlasweave.formats.dicom.series import Series, regular_grid
 from atlasweave.formats.files import Refusal, reading
+from atlasweave.formats.labels.placement import Noted
 from atlasweave.formats.labels.segments import Segment
 from atlasweave.formats.readers.stored import LPS_TO_RAS, check_grid
 from atlasweave.formats.scans import LoadedScan
 from atlasweave.formats.structures.colours import Colour, as_colour
 from atlasweave.formats.structures.names import name_key
 from atlasweave.image.grid import Grid, transform_points
-from atlasweave.image.volumes import LabelMap, Structure
-
-type _Mask = tuple[LabelMap, tuple[str, ...]]
+from atlasweave.image.volumes import Structure
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class _Drawing:
     number: int
     naming: Naming
     colour: Colour | None
-    read: Callable[[str], _Mask]
+    read: Callable[[str], Noted]
     """Takes the name to use in notes."""
 
 
@@ -56,20 +55,18 @@ def dicom_segments(
 ) -> list[Segment]:
     """The structures of all RTSTRUCT and SEG files among `files`."""
     drawings: list[_Drawing] = []
-    for path in files:
-        header = read_header(path)
+    for path, header in label_files(files):
         with reading(path, KIND):
-            if reader := {"RTSTRUCT": _rois, "SEG": _seg_segments}.get(header.get("Modality")):
-                if on and not same_grid:
-                    _check_frame_of_reference(path, header, on)
-                drawings += reader(path, header, on)
+            if on and not same_grid:
+                _check_frame_of_reference(path, header, on)
+            drawings += (_seg_segments if header.Modality == "SEG" else _rois)(path, header, on)
     if not drawings:
         fix = "Give an RTSTRUCT, a DICOM SEG, a label map, or a folder with one mask per structure"
         raise Refusal(source, "holds no structures", fix)
     names = distinct_names([drawing.naming for drawing in drawings])
     uses = Counter(map(name_key, names))
 
-    def read(drawing: _Drawing, name: str) -> _Mask:
+    def read(drawing: _Drawing, name: str) -> Noted:
         mask, notes = drawing.read(name)
         if (count := uses[name_key(name)]) > 1:
             notes += (f"{count} segments are all described as {name}, and form one structure",)
@@ -82,8 +79,7 @@ def dicom_segments(
 
 
 def _check_frame_of_reference(path: Path, header: Dataset, on: LoadedScan) -> None:
-    holders = (header, *header.get("ReferencedFrameOfReferenceSequence", ()))
-    drawn_in = {item.FrameOfReferenceUID for item in holders if item.get("FrameOfReferenceUID")}
+    drawn_in = frames_of_reference(header)
     scans = on.header.frame_of_reference if isinstance(on.header, Series) else ""
     if drawn_in and scans and scans not in drawn_in:
         problem = f"was drawn in another frame of reference than {on.name}"
@@ -91,27 +87,26 @@ def _check_frame_of_reference(path: Path, header: Dataset, on: LoadedScan) -> No
 
 
 def _slices(header: Dataset, on: LoadedScan | None, grid: Grid, axis: int) -> Slices:
-    references = series_references(header)
     sources, drawn_on = np.arange(grid.shape[axis]), False
     if on and isinstance(on.header, Series) and axis == 2:
         sources = on.header.corners[:, 2]
-        drawn_on = on.header.uid in [series.get("SeriesInstanceUID") for series in references]
+        drawn_on = on.header.uid in series_uids(header)
     # A converted or anonymised scan has lost its UID, but not its number of slices.
-    counts = [len(series.get("ContourImageSequence") or ()) for series in references]
+    counts = [len(series.get("ContourImageSequence") or ()) for series in series_references(header)]
     return Slices(grid, axis, sources, drawn_on or len(sources) in counts)
 
 
 def _rois(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[_Drawing]:
     def outlines_of(roi: Dataset, grid: Grid) -> list[np.ndarray]:
         to_index = np.linalg.inv(grid.affine) @ LPS_TO_RAS
-        return [transform_points(to_index, _contour_points(item)) for item in _closed(roi)]
+        return [transform_points(to_index, _contour_points(item)) for item in closed_contours(roi)]
 
     @cache
     def gap_in_file(grid: Grid, axis: int) -> float:
         outlines = (points for roi in drawn for points in outlines_of(roi, grid))
         return smallest_gap(points[0, axis] for points in outlines)
 
-    def read(roi: Dataset, name: str) -> _Mask:
+    def read(roi: Dataset, name: str) -> Noted:
         if on is None:
             problem = "is an RTSTRUCT, which has no grid of its own"
             raise Refusal(path, problem, "Give it together with its scan")
@@ -133,16 +128,11 @@ def _rois(path: Path, header: Dataset, on: LoadedScan | None) -> Iterator[_Drawi
         return slices.stacked(name, depths, (fill(contours, size) for contours in planes), step)
 
     described = {roi.ROINumber: roi for roi in header.StructureSetROISequence}
-    drawn = [roi for roi in header.ROIContourSequence if _closed(roi)]
+    drawn = [roi for roi in header.ROIContourSequence if closed_contours(roi)]
     for roi in drawn:
         number, colour = int(roi.ReferencedROINumber), roi.get("ROIDisplayColor")
         colour = as_colour(map(int, colour)) if colour else None
         yield _Drawing(number, roi_naming(described[number]), colour, partial(read, roi))
-
-
-def _closed(roi: Dataset) -> list[Dataset]:
-    """Markers and empty structures have no closed contours."""
-    return [c for c in roi.get("ContourSequence") or () if "CLOSED" in c.ContourGeometricType]
 
 
 def _contour_points(contour: Dataset) -> np.ndarray:
@@ -161,7 +151,7 @@ def _seg_segments(path: Path, header: Dataset, on: LoadedScan | None) -> Iterato
         group = "SegmentIdentificationSequence", "ReferencedSegmentNumber"
         return PixelFile(path), frames, [frame_value(header, f.index, *group) for f in frames]
 
-    def read(number: int, name: str) -> _Mask:
+    def read(number: int, name: str) -> Noted:
         with reading(path, "a DICOM SEG"):
             pixels, frames, numbers = opened()
             grid = on.scan.grid if on else _seg_grid(path, header, frames)

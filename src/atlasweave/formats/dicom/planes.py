@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from atlasweave.formats.labels.placement import Noted
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap
 
@@ -66,7 +67,7 @@ class Slices:
 
     def stacked(
         self, name: str, depths: np.ndarray, masks: Iterable[np.ndarray], step: float
-    ) -> tuple[LabelMap, tuple[str, ...]]:
+    ) -> Noted:
         """Each source slice takes the mask whose slab, `step` thick, holds it.
 
         Each slice of the grid then takes what its nearest source slice has.

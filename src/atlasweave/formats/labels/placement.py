@@ -13,6 +13,9 @@ lazy from atlasweave.image.resample import warp_labels
 TOLERANCE_VOXELS = 0.1
 """How far apart, at the corners, two grids may lie and still be the same."""
 
+type Noted = tuple[LabelMap, tuple[str, ...]]
+"""Labels, and what the user should hear of them."""
+
 
 def place_labels(
     labels: LabelMap,
@@ -21,7 +24,7 @@ def place_labels(
     same_grid: bool = False,
     names: tuple[str, str] = ("the label map", "its scan"),
     trusted: bool = False,
-) -> tuple[LabelMap, tuple[str, ...]]:
+) -> Noted:
     """The labels on `grid`, and notes for the user. `names` are those of the labels and the grid.
 
     A `trusted` geometry, such as Slicer's, is followed wherever it leads.

@@ -21,9 +21,9 @@ from atlasweave.formats.files import (
     stem_of,
     volume_files,
 )
-from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.labels.placement import Noted, place_labels
 from atlasweave.formats.labels.segments import Segment, overlay
-from atlasweave.formats.labels.values import SWAPPED, Noted, channel_labels, stored_labels
+from atlasweave.formats.labels.values import SWAPPED, channel_labels, stored_labels
 from atlasweave.formats.readers.stored import Stored, check_extent, slabs_of
 from atlasweave.formats.readers.units import SpaceUnits
 from atlasweave.formats.scans import DEFAULTS, LoadedScan, ReadOptions, Source, open_volume
@@ -151,7 +151,7 @@ def _open(
         return str(path), _mask_files(masks, options, on)
     if path and (path.is_dir() or is_dicom(path)):
         files = entries(path) if path.is_dir() else [path]
-        return str(path), dicom_segments(path, list(filter(is_dicom, files)), on, options.same_grid)
+        return str(path), dicom_segments(path, files, on, options.same_grid)
     stored = open_volume(source, options)
     with reading(stored.name, "a Slicer segmentation"):
         described = slicer_segments(stored.tags)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from atlasweave.formats.files import Refusal
-from atlasweave.formats.labels.placement import place_labels
+from atlasweave.formats.labels.placement import Noted, place_labels
 from atlasweave.formats.readers.stored import slab_spans
 from atlasweave.formats.structures.overlaps import (
     Combination,
@@ -22,7 +22,7 @@ from atlasweave.image.volumes import UNANNOTATED, LabelMap, Structure
 class Segment:
     structure: Structure
     """Its id is the file's own, or 0."""
-    read: Callable[[], tuple[LabelMap, tuple[str, ...]]]
+    read: Callable[[], Noted]
     """The volume that holds it, with notes."""
     value: int | None = None
     """Its value in that volume, if other segments share the volume."""

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from atlasweave.formats.files import Refusal, reading
+from atlasweave.formats.labels.placement import Noted
 from atlasweave.formats.labels.segments import Segment, overlay
 from atlasweave.formats.readers.stored import Stored
 from atlasweave.formats.structures.lists import structures_for
@@ -19,8 +20,6 @@ _SAVE_IDS = "Save it as one volume, with a whole number for each structure"
 _ROUNDING = 0.01
 _BRIGHT = 128
 """A palette has a byte this high in it, and the ids of three time points hardly do."""
-
-type Noted = tuple[LabelMap, tuple[str, ...]]
 
 
 @dataclass(frozen=True, eq=False)
