@@ -34,6 +34,7 @@ class Client:
         return self._answer(*self.request(f"/{self.token}/api/{path}?{urlencode(query)}"))
 
     def post(self, path, **body):
+        body.setdefault("id", uuid.uuid4().hex)
         return self._answer(*self.request(f"/{self.token}/api/{path}", json.dumps(body)))
 
     def _answer(self, response, content):
@@ -47,11 +48,11 @@ class Client:
 
     def seen(self, path, name=NAME, **body):
         """Act on a scan's labels as they are now."""
-        return self.post(path, name=name, revision=self.get("scan", name=name)["revision"], **body)
+        return self.post(path, name=name, seen=self.get("scan", name=name)["revision"], **body)
 
     def paint(self, name=NAME, **changed):
         """By default, five voxels of background in a corner become label 1."""
-        stroke = {"id": uuid.uuid4().hex, "axis": 0, "index": 1, "runs": [[2, 5]]}
+        stroke = {"axis": 0, "index": 1, "runs": [[2, 5]]}
         stroke |= {"changes": {0: 1}, "image": self.get("scan", name=name)["image"]}
         return self.post("stroke", name=name, **stroke | changed)
 

@@ -15,8 +15,8 @@ def out(quick_library, scan_folder, tmp_path):
 @pytest.fixture
 def serve(quick_library, scan_folder, out, monkeypatch):
     """Starts a server, and closes it after the test. All that follows from edits must succeed."""
-    monkeypatch.setattr("atlasweave.reviewing.session._PAUSE_S", 0.05)
-    monkeypatch.setattr("atlasweave.reviewing.session._TICK_S", 0.05)
+    monkeypatch.setattr("atlasweave.reviewing.upkeep._PAUSE_S", 0.05)
+    monkeypatch.setattr("atlasweave.reviewing.upkeep._TICK_S", 0.05)
     servers = []
     with ExitStack() as stack:
 

@@ -19,6 +19,7 @@ from workflows.result_folders import edit, table
 import atlasweave
 from atlasweave.formats.labels.reading import read_labels
 from atlasweave.results.records import read_record, write_record
+from atlasweave.results.scan_files import scan_group
 from atlasweave.results.verdicts import review_of
 from atlasweave.reviewing.colours import colour_at
 
@@ -62,13 +63,14 @@ def picture(page):
     return np.array(Image.open(BytesIO(page.locator(".main").screenshot())).convert("RGB"))
 
 
-def drag(page, start=(0.3, 0.5), end=(0.7, 0.5), button="left"):
+def drag(page, start=(0.3, 0.5), end=(0.7, 0.5), button="left", release=True):
     box = page.locator(".main").bounding_box()
     places = [(box["x"] + x * box["width"], box["y"] + y * box["height"]) for x, y in (start, end)]
     page.mouse.move(*places[0])
     page.mouse.down(button=button)
     page.mouse.move(*places[1], steps=2)
-    page.mouse.up(button=button)
+    if release:
+        page.mouse.up(button=button)
 
 
 def test_judging_a_cohort_by_keyboard(serve, visit, out):
@@ -181,14 +183,15 @@ def test_no_stroke_is_lost_to_a_second_tab_or_a_killed_server(
         finally:
             run.kill()
     drag(tabs[1], (0.9, 0.3), (0.9, 0.7))
-    expect(tabs[1].locator("#banner")).to_contain_text("1 unsaved change")
+    tabs[1].keyboard.press("a")
+    expect(tabs[1].locator("#banner")).to_contain_text("2 unsaved changes")
     for tab in tabs:
         tab.close()
 
     with serve(port=int(re.search(r":(\d+)/", url)[1])) as server:
         visit(server.url).close()
     counts.append(np.count_nonzero(labels_in(out) == 1))
-    assert counts == sorted(set(counts))
+    assert counts == sorted(set(counts)) and table(out)[0]["verdict"] == "accepted"
     assert np.array_equal(read_labels(out / f"nrrd/{NAME}.nrrd").labels.voxels, labels_in(out))
 
 
@@ -203,9 +206,39 @@ def test_a_stroke_waits_out_a_full_disk(server, visit, out, monkeypatch):
         drag(page)
         expect(page.locator("#banner")).to_contain_text("No space left")
         page.keyboard.press("a")
-        expect(page.locator("#toast")).to_contain_text("not saved yet")
+        page.keyboard.press("j")
     expect(page.locator("#banner")).to_be_hidden()
     assert (labels_in(out) != labels).any()
+    assert review_of(out, read_record(out, NAME)).standing == "accepted"
+
+
+def test_changes_keep_their_order_while_the_server_is_busy(server, visit, out):
+    page, labels = visit(server.url), labels_in(out)
+    page.keyboard.press("b")
+    with scan_group(out, NAME).locked():
+        drag(page, (0.3, 0.1), (0.7, 0.1))
+        page.keyboard.press("Control+z")
+        # The verdict comes while the button is still down, and the scan is left at once.
+        drag(page, (0.3, 0.9), (0.7, 0.9), release=False)
+        page.keyboard.press("r")
+        page.keyboard.press("j")
+    expect(page.locator("#saved")).to_have_text("Saved")
+    assert review_of(out, read_record(out, NAME)).standing == "rejected"
+    towards_anterior = np.nonzero(labels_in(out) != labels)[1]
+    assert towards_anterior.max() < labels.shape[1] / 2
+
+
+def test_a_stroke_ends_when_its_slice_is_scrolled_away(server, visit, out):
+    page, labels = visit(server.url), labels_in(out)
+    page.keyboard.press("b")
+    drag(page, (0.3, 0.9), (0.7, 0.9), release=False)
+    title = page.inner_text(".main .title")
+    page.mouse.wheel(0, 100)
+    expect(page.locator(".main .title")).not_to_have_text(title)
+    page.mouse.move(500, 150)
+    page.mouse.up()
+    expect(page.locator("#saved")).to_have_text("Saved")
+    assert np.nonzero(labels_in(out) != labels)[1].max() < labels.shape[1] / 2
 
 
 def test_correcting_one_frame_of_a_time_series(serve, visit, quick_library, scan_folder, tmp_path):

@@ -19,6 +19,7 @@ from atlasweave.image.grid import Grid
 from atlasweave.results.records import read_record
 from atlasweave.results.scan_files import scan_group
 from atlasweave.runtime import atomic
+from atlasweave.workflows.segment import label_scan
 
 
 def verdicts(out):
@@ -108,8 +109,8 @@ def test_verdicts_last_until_the_labels_change(serve, out, quick_library, scan_f
     seen = client.get("scan", name=NAME)["revision"]
     paint(out / f"nrrd/{NAME}.nrrd", (0, 0, 0), 1)
     eventually(lambda: verdicts(out)[NAME] == ("lapsed", "'=1+1, «naïve»"))
-    with pytest.raises(Refused, match="changed elsewhere"):
-        client.post("verdict", name=NAME, revision=seen, decision="accepted")
+    with pytest.raises(Refused, match="changed meanwhile"):
+        client.post("verdict", name=NAME, seen=seen, decision="accepted")
     atlasweave.segment(quick_library, scan_folder, out)
     assert [verdict for verdict, _ in verdicts(out).values()] == ["lapsed", "rejected", ""]
 
@@ -144,10 +145,10 @@ def test_a_stroke_reaches_every_format_and_undoing_it_leaves_no_trace(client, ou
     )
     for file in f"nrrd/{NAME}.nrrd", f"seg.nrrd/{NAME}.seg.nrrd":
         assert np.array_equal(read_labels(out / file).labels.voxels, painted)
-    assert client.seen("undo")["can_redo"]
+    assert client.seen("history", direction="undo")["can_redo"]
     client.paint(id="once")  # sent again, as by a tab that missed the answer
     eventually(lambda: contents(out, *files) == before)
-    client.seen("redo")
+    client.seen("history", direction="redo")
     assert np.array_equal(labels_in(out), painted)
 
 
@@ -166,7 +167,7 @@ def test_an_editors_correction_outlasts_a_stroke_that_is_undone(
     client.paint()
     client.seen("verdict", decision="accepted")
     eventually((out / "superseded").exists)
-    client.seen("undo")
+    client.seen("history", direction="undo")
     assert client.row()["standing"] == "lapsed"
     eventually(
         lambda: (read_labels(out / f"nrrd/{NAME}.nrrd").labels.voxels == labels_in(out)).all()
@@ -214,6 +215,46 @@ def test_a_stroke_survives_a_segment_that_is_about_to_publish(
     with pytest.raises(atlasweave.SomeScansFailed, match="was left alone"):
         atlasweave.segment(quick_library, scan_folder / f"{NAME}.nii.gz", out, seed=1)
     assert np.count_nonzero(labels_in(out) != labels) == 5
+
+
+def test_accepted_labels_outlast_another_method_and_gain_formats(
+    client, out, quick_library, scan_folder
+):
+    labels = labels_in(out)
+    client.seen("verdict", decision="accepted")
+    client.seen("verdict", "phantom05", decision="rejected")
+    (out / f"nrrd/{NAME}.nrrd").unlink()
+    for _ in range(2):
+        results = atlasweave.segment(quick_library, scan_folder, out, seed=1, formats="nrrd,masks")
+        assert results[NAME].status == "accepted" != results["phantom05"].status
+    assert np.array_equal(read_labels(out / f"nrrd/{NAME}.nrrd").labels.voxels, labels)
+    assert any((out / "masks" / NAME).iterdir()) and verdicts(out)[NAME][0] == "accepted"
+    again = atlasweave.segment(quick_library, scan_folder, out, overwrite=True)
+    assert again[NAME].status == "labelled"
+
+
+@pytest.mark.parametrize("status", ["accepted", "corrected"])
+def test_what_a_person_does_while_a_scan_is_labelled_is_kept(
+    status, client, out, quick_library, scan_folder, monkeypatch
+):
+    def label_meanwhile(*arguments):
+        client.seen("verdict", decision=status) if status == "accepted" else client.paint()
+        return label_scan(*arguments)
+
+    monkeypatch.setattr("atlasweave.workflows.cohort.label_scan", label_meanwhile)
+    [result] = atlasweave.segment(quick_library, scan_folder / f"{NAME}.nii.gz", out, seed=1)
+    assert result.status == status
+
+
+def test_a_verdict_follows_its_pages_strokes_but_no_others(client):
+    seen = client.get("scan", name=NAME)["revision"]
+    client.paint(id="mine", seen=seen)
+    assert client.post("verdict", name=NAME, seen="mine", decision="accepted")["standing"]
+    client.paint(id="another tab's", seen=seen, index=2)
+    for path, body in ("verdict", {"decision": "accepted"}), ("history", {"direction": "undo"}):
+        for seen in "mine", "another tab's":
+            with pytest.raises(Refused, match="changed meanwhile"):
+                client.post(path, name=NAME, seen=seen, **body)
 
 
 def test_another_run_leaves_the_servers_unfinished_files(server, out, quick_library, scan_folder):

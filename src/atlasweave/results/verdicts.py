@@ -1,16 +1,18 @@
 """What a person has said of a scan's labels. It holds only for the labels that they saw."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
+from atlasweave.results.checksums import CHECKSUMS
 from atlasweave.results.corrections import content_of
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.scan_files import label_maps_in, scan_group
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.hashes import file_hash
 from atlasweave.runtime.json_files import read_typed, write_typed
+from atlasweave.runtime.locks import exclusive
 
 VERDICTS = "verdicts"
 
@@ -44,9 +46,10 @@ def read_verdict(folder: Path, name: str) -> Verdict | None:
     return read_typed(folder / verdict_name(name), Verdict)
 
 
-def write_verdict(folder: Path, name: str, verdict: Verdict) -> None:
-    with published(folder / verdict_name(name)) as draft:
-        write_typed(draft, verdict)
+def change_verdict(folder: Path, name: str, **fields: Any) -> None:
+    """The other fields stay, whichever server has written them."""
+    with exclusive(folder / CHECKSUMS, VERDICTS), published(folder / verdict_name(name)) as draft:
+        write_typed(draft, replace(read_verdict(folder, name) or Verdict("", "", "", {}), **fields))
 
 
 def label_hashes(folder: Path, name: str) -> dict[str, str]:

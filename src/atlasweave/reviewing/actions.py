@@ -86,7 +86,7 @@ def start_mapping(session: Session, name: str) -> Task:
 
 def start_learning(session: Session) -> Task:
     def work(listen: Listener) -> str:
-        session.propagate()
+        session.upkeep.propagate()
         session.cohort.refresh_all()
         rows = list(session.cohort.rows.values())
         accepted = [row.name for row in rows if row.standing == "accepted"]

@@ -3,12 +3,12 @@
 import json
 from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import msgspec
 import numpy as np
 from isal import igzip
-from msgspec import Meta, Struct
+from msgspec import Struct
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
@@ -16,11 +16,19 @@ from starlette.responses import HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Mount, Route
 
 from atlasweave.results.origin import location_of
-from atlasweave.results.verdicts import Decision
 from atlasweave.reviewing import actions
+from atlasweave.reviewing.changes import (
+    Axis,
+    Comment,
+    Count,
+    HistoryStep,
+    Judgement,
+    Stroke,
+    Unseen,
+)
 from atlasweave.reviewing.session import Session
 from atlasweave.reviewing.tasks import in_words
-from atlasweave.reviewing.view import Axis, Count, Layer, Stroke
+from atlasweave.reviewing.view import Layer
 from atlasweave.runtime.errors import InputError
 
 _PAGE = Path(__file__).with_name("page")
@@ -53,18 +61,6 @@ class _Slice(_Scan):
     frame: Count = 0
 
 
-class _Seen(_Scan):
-    revision: str
-
-
-class _Verdict(_Seen):
-    decision: Decision
-
-
-class _Comment(_Scan):
-    comment: Annotated[str, Meta(max_length=2000)]
-
-
 def application(session: Session, token: str, port: int) -> Starlette:
     """Scans go by their names, which are looked up. No request holds a path."""
     index = (_PAGE / "index.html").read_text("utf-8").replace("/TOKEN/", f"/{token}/")
@@ -78,7 +74,7 @@ def application(session: Session, token: str, port: int) -> Starlette:
     def state(asked: _Since) -> object:
         task = session.tasks.latest  # first: the rows must hold all that a finished task did
         version, rows = session.cohort.since(asked.since)
-        problems = list(session.problems.values())
+        problems = list(session.upkeep.problems.values())
         return {"version": version, "rows": rows, "task": task, "problems": problems}
 
     api = [
@@ -92,11 +88,10 @@ def application(session: Session, token: str, port: int) -> Starlette:
             lambda q: session.view(q.name).slice(q.layer, q.axis, q.index, q.channel, q.frame),
         ),
         _post("preload", _Scan, lambda q: session.preload(q.name)),
-        _post("stroke", Stroke, session.paint),
-        _post("undo", _Seen, lambda q: session.undo(q.name, q.revision)),
-        _post("redo", _Seen, lambda q: session.undo(q.name, q.revision, again=True)),
-        _post("verdict", _Verdict, lambda q: session.judge(q.name, q.revision, q.decision)),
-        _post("comment", _Comment, lambda q: session.comment(q.name, q.comment)),
+        _post("stroke", Stroke, session.edit),
+        _post("history", HistoryStep, session.edit),
+        _post("verdict", Judgement, session.judge),
+        _post("comment", Comment, session.comment),
         _post("refine", _Scan, lambda q: actions.start_refining(session, q.name)),
         _post("uncertainty", _Scan, lambda q: actions.start_mapping(session, q.name)),
         _post("learn", _Nothing, lambda _: actions.start_learning(session)),
@@ -141,7 +136,7 @@ def _respond[Asked](
     try:
         value = answer(asked)
     except (InputError, OSError, MemoryError) as error:
-        return _problem(in_words(error), 409)
+        return _problem(in_words(error), 412 if isinstance(error, Unseen) else 409)
     if isinstance(value, np.ndarray):
         content, media_type = value.tobytes(), "application/octet-stream"
         headers = {"X-Value-Type": value.dtype.name}

@@ -48,13 +48,13 @@ class ReviewServer:
         )
         self._server = uvicorn.Server(config)
         self._thread = Thread(target=self._server.run, args=([listener],), daemon=True)
-        session.start()
+        session.upkeep.start()
         self._thread.start()
 
     @property
     def problems(self) -> tuple[str, ...]:
         """Why any further format, table or report could not be brought up to date."""
-        return tuple(self._session.problems.values())
+        return tuple(self._session.upkeep.problems.values())
 
     def open_browser(self) -> None:
         """Show the page in this machine's browser, if it has a screen."""
@@ -73,7 +73,8 @@ class ReviewServer:
         """Stop serving, and finish writing the other formats, the tables and the report."""
         self._server.should_exit = True
         self._thread.join()
-        self._session.close()
+        self._session.tasks.stop()
+        self._session.upkeep.close()
 
     def __enter__(self) -> Self:
         return self

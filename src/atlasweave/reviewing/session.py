@@ -1,12 +1,11 @@
-"""What all pages on one server share: the list, a few open scans, and the folder's upkeep."""
+"""What all pages on one server share: the list, a few open scans, and the changes to them."""
 
-import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from threading import Event, Lock, Thread
+from threading import Lock, Thread
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -14,35 +13,20 @@ from atlasweave.api.common import working
 from atlasweave.api.libraries import opened_library
 from atlasweave.formats.scans import ReadOptions
 from atlasweave.methods.registry import DEFAULT_METHOD, choose_method
-from atlasweave.results.folder import output_folder
-from atlasweave.results.records import record_name
-from atlasweave.results.scan_files import LABELS_ENDING, scan_group
-from atlasweave.results.verdicts import (
-    Decision,
-    Verdict,
-    label_hashes,
-    read_verdict,
-    write_verdict,
-)
+from atlasweave.results.verdicts import change_verdict, label_hashes
+from atlasweave.reviewing.changes import Change, Comment, HistoryStep, Judgement, Stroke, Unseen
 from atlasweave.reviewing.cohort import Cohort, Row
-from atlasweave.reviewing.tasks import Tasks, in_words
-from atlasweave.reviewing.view import Stroke, View
+from atlasweave.reviewing.tasks import Tasks
+from atlasweave.reviewing.upkeep import Upkeep
+from atlasweave.reviewing.view import View
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
-from atlasweave.runtime.hashes import file_stamps
-from atlasweave.workflows.editing import OpenResult, unrecorded_edits
+from atlasweave.workflows.editing import OpenResult
 from atlasweave.workflows.job import Job
-from atlasweave.workflows.overview import write_overview
 from atlasweave.workflows.segment import Request
 
 _KEPT_SCANS = 3
 """The one in view, the next, and the one before."""
-_PAUSE_S = 1.5
-"""Without a stroke for this long, a scan's other formats are written."""
-_TICK_S = 0.25
-_IDLE_FACTOR = 10
-"""Work on the whole folder rests this many times as long as it took, to leave the page quick."""
-_NO_VERDICT = Verdict("", "", "", {})
 
 
 @dataclass(frozen=True)
@@ -64,36 +48,14 @@ class Session:
         self.resources = resources
         self.requests = {request.name: request for request in requests}
         self.cohort, self.tasks = Cohort(folder, self.requests), Tasks()
-        self.problems: dict[str, str] = {}
-        """What the upkeep could not do, by scan name, or under "" for the whole folder."""
+        self.upkeep = Upkeep(self.cohort, self.job, self.view)
         self._views: WeakValueDictionary[str, View] = WeakValueDictionary()
         self._recent: deque[View] = deque(maxlen=_KEPT_SCANS)
-        self._edited: dict[str, tuple[View, float]] = {}
-        self._strokes: set[str] = set()
         self._opening: defaultdict[str, Lock] = defaultdict(Lock)
-        self._recent_lock, self._verdict_lock = Lock(), Lock()
+        self._recent_lock, self._preloading = Lock(), Lock()
         self._next: str | None = None
-        self._preloading = Lock()
-        self._closing, self._held = Event(), ExitStack()
-        self._upkeep = Thread(target=self._keep_up, daemon=True)
-        self._stale_overview = Event()
-        self._refresh_rows()
-
-    def start(self) -> None:
-        # Otherwise another run would clear our unfinished files away, as those of a killed one.
-        self._held.enter_context(output_folder(self.folder))
-        self._upkeep.start()
-
-    def close(self) -> None:
-        """Finish writing whatever follows from the edits and verdicts."""
-        self._closing.set()
-        self.tasks.stop()
-        self._upkeep.join()
-        if "" in self.problems:  # a spreadsheet may have let go of a table by now
-            self._stale_overview.set()
-        with self._held:
-            self.propagate()
-            self._write_overview()
+        self._revision_after: dict[str, str | None] = {}
+        """By the id of each edit that was saved. None if it went on top of unseen labels."""
 
     def view(self, name: str) -> View:
         request = self._request(name)
@@ -121,63 +83,48 @@ class Session:
     def describe(self, name: str) -> dict[str, Any]:
         """As it is on the disk or, while its files are being written, as it last was."""
         view = self.view(name)
-        result = view.result
-        if result.lock.acquire(blocking=False):
+        if view.result.lock.acquire(blocking=False):
             try:
-                revision, record = result.revision, result.record
-                is_worth_trying = result.refresh() or name not in self.problems
-                if result.is_propagated:
-                    self.problems.pop(name, None)
-                if result.revision != revision and not result.record.corrected:
-                    view.set_uncertainty(None)
-                if is_worth_trying and not result.is_propagated:
-                    self._edited.setdefault(name, (view, time.monotonic()))
-                if result.record != record:
-                    self._stale_overview.set()
+                self._follow_files(view)
             except InputError:
                 self._views.pop(name, None)  # the scan itself may have been replaced
                 raise
             finally:
-                result.lock.release()
+                view.result.lock.release()
         return view.describe()
 
-    def paint(self, stroke: Stroke) -> dict[str, Any]:
-        with self._editing(stroke.name) as view:
-            if stroke.id not in self._strokes:
-                view.paint(stroke)
-                self._strokes.add(stroke.id)
-        return view.describe()
-
-    def undo(self, name: str, revision: str, *, again: bool = False) -> dict[str, Any]:
-        with self._editing(name) as view:
-            _require_seen(view.result, revision)
-            (view.result.redo if again else view.result.undo)()
-        return view.describe()
-
-    def judge(self, name: str, revision: str, decision: Decision) -> Row:
-        result = self.view(name).result
+    def edit(self, change: Stroke | HistoryStep) -> dict[str, Any]:
+        """A stroke goes on top of whatever labels there are. Undo and redo need those seen."""
+        view = self.view(change.name)
+        result = view.result
         with result.lock:
-            files = label_hashes(self.folder, name)  # first: they must be of labels that were seen
-            _require_seen(result, revision)
+            if change.id not in self._revision_after:
+                was_seen = self._is_seen(result, change)
+                if isinstance(change, Stroke):
+                    view.paint(change)
+                elif was_seen:
+                    (result.undo if change.direction == "undo" else result.redo)()
+                else:
+                    raise _unseen(change, change.direction)
+                self._revision_after[change.id] = result.revision if was_seen else None
+            if not result.is_propagated:
+                self.upkeep.note_edit(view)
+        if self.cohort.refresh(change.name):
+            self.upkeep.stale_overview.set()
+        return view.describe()
+
+    def judge(self, change: Judgement) -> Row:
+        result = self.view(change.name).result
+        with result.lock:
+            files = label_hashes(self.folder, change.name)  # first: they must be of seen labels
+            if not self._is_seen(result, change):
+                raise _unseen(change, "verdict")
             labels = result.fingerprint()
-        return self._change_verdict(name, decision=decision, labels=labels, files=files)
+        return self._save_verdict(change.name, decision=change.decision, labels=labels, files=files)
 
-    def comment(self, name: str, comment: str) -> Row:
-        self._request(name)
-        return self._change_verdict(name, comment=comment.encode(errors="replace").decode())
-
-    def propagate(self, pause_s: float = 0) -> None:
-        """Write the other formats of each scan that has had no stroke for a while."""
-        for name, (view, edited) in list(self._edited.items()):
-            if time.monotonic() - edited < pause_s:
-                continue
-            if view.result.lock.acquire(blocking=not pause_s):
-                try:
-                    self._edited.pop(name, None)
-                    self._attempt(name, view.result.propagate)
-                    self._stale_overview.set()
-                finally:
-                    view.result.lock.release()
+    def comment(self, change: Comment) -> Row:
+        text = change.comment.encode(errors="replace").decode()
+        return self._save_verdict(self._request(change.name).name, comment=text)
 
     @contextmanager
     def job(self, method: str = DEFAULT_METHOD) -> Iterator[Job]:
@@ -197,71 +144,32 @@ class Session:
             raise InputError(f"{name} has no result here yet. Segment it, and it will appear.")
         return self.requests[name]
 
-    @contextmanager
-    def _editing(self, name: str) -> Iterator[View]:
-        view = self.view(name)
-        with view.result.lock:
-            yield view
-            if not view.result.is_propagated:
-                self._edited[name] = view, time.monotonic()
-        if self.cohort.refresh(name):
-            self._stale_overview.set()
+    def _follow_files(self, view: View) -> None:
+        result, upkeep = view.result, self.upkeep
+        revision, record = result.revision, result.record
+        has_changed = result.refresh()
+        if result.is_propagated:
+            upkeep.problems.pop(result.name, None)
+        elif has_changed or result.name not in upkeep.problems:
+            upkeep.note_edit(view, postpones=False)
+        if result.revision != revision and not result.record.corrected:
+            view.set_uncertainty(None)
+        if result.record != record:
+            upkeep.stale_overview.set()
 
-    def _change_verdict(self, name: str, **changes: Any) -> Row:
-        with self._verdict_lock:
-            verdict = replace(read_verdict(self.folder, name) or _NO_VERDICT, **changes)
-            write_verdict(self.folder, name, verdict)
+    def _is_seen(self, result: OpenResult, change: Change) -> bool:
+        result.refresh()
+        return self._revision_after.get(change.seen, change.seen) == result.revision
+
+    def _save_verdict(self, name: str, **fields: Any) -> Row:
+        change_verdict(self.folder, name, **fields)
         self.cohort.refresh(name)
-        self._stale_overview.set()
+        self.upkeep.stale_overview.set()
         return self.cohort.rows[name]
 
-    def _keep_up(self) -> None:
-        self._catch_up()
-        due = dict.fromkeys((self._refresh_rows, self._write_overview), 0.0)
-        while not self._closing.wait(_TICK_S):
-            self.propagate(_PAUSE_S)
-            for chore in due:
-                if (started := time.monotonic()) >= due[chore]:
-                    chore()
-                    due[chore] = started + _IDLE_FACTOR * (time.monotonic() - started)
 
-    def _catch_up(self) -> None:
-        """A server that was killed may have saved strokes to the NIfTI file alone."""
-        for name in list(self.cohort.records):
-            files = name + LABELS_ENDING, record_name(name)
-            stamps = file_stamps(self.folder, files)
-            is_newer = len(stamps) == 2 and stamps[files[0]] > stamps[files[1]]
-            if self._closing.is_set():
-                return
-            with suppress(InputError, OSError):  # reported when the scan is opened
-                if is_newer and unrecorded_edits(scan_group(self.folder, name)):
-                    self._edited.setdefault(name, (self.view(name), 0))
-                    self.propagate(_PAUSE_S)
-
-    def _refresh_rows(self) -> None:
-        with suppress(OSError):
-            if self.cohort.refresh_all():
-                self._stale_overview.set()
-
-    def _write_overview(self) -> None:
-        def write() -> None:
-            with self.job() as job:
-                if notes := write_overview(job, self.folder):
-                    raise InputError(" ".join(notes))
-
-        if self._stale_overview.is_set():
-            self._stale_overview.clear()
-            self._attempt("", write)
-
-    def _attempt(self, subject: str, work: Callable[[], None]) -> None:
-        try:
-            work()
-            self.problems.pop(subject, None)
-        except Exception as error:
-            self.problems[subject] = in_words(error)
-
-
-def _require_seen(result: OpenResult, revision: str) -> None:
-    result.refresh()
-    if revision != result.revision:
-        raise InputError("The labels have just been changed elsewhere. Look at them again.")
+def _unseen(change: Change, kind: str) -> Unseen:
+    return Unseen(
+        f"The labels of {change.name} have changed meanwhile, so your {kind} does not count. "
+        "Look at them again."
+    )

@@ -6,10 +6,9 @@ each slice, read row by row, is in the radiological convention.
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import numpy as np
-from msgspec import Meta, Struct
 from scipy.ndimage import distance_transform_edt
 
 from atlasweave.formats.labels.reading import label_ids
@@ -24,32 +23,16 @@ from atlasweave.image.volumes import Scan, Structure
 from atlasweave.report.overlay import slice_axis
 from atlasweave.report.window import display_window
 from atlasweave.results.records import Measurement
+from atlasweave.reviewing.changes import Stroke
 from atlasweave.reviewing.colours import colour_at
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.editing import OpenResult, Voxels
 
 type Layer = Literal["image", "labels", "uncertainty"]
-Count = Annotated[int, Meta(ge=0)]
-Axis = Annotated[int, Meta(ge=0, le=2)]
 
 _PLANES = "Axial", "Coronal", "Sagittal"
 _MARGIN = 0.25
 """Around the labels, as a share of their extent."""
-
-
-class Stroke(Struct):
-    id: str
-    """A page sends a stroke again if it has missed the answer."""
-    name: str
-    image: str
-    """The fingerprint of the scan that it was drawn on."""
-    axis: Axis
-    index: Count
-    runs: list[tuple[Count, Count]]
-    """The first pixel and the length of each, counted row by row."""
-    changes: dict[Count, Count]
-    """What each label value turns into."""
-    frame: Count = 0
 
 
 class View:

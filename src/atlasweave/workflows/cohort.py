@@ -36,7 +36,7 @@ def segment_scan(job: Job, request: Request) -> Outcome:
         return earlier
     labelled = label_scan(inputs, job.library, job.method)
     if output:
-        return output.save(labelled)
+        return output.reuse_again() or output.save(labelled)
     labels = labelled.labels  # the scan's voxels are held on to only for probabilities
     probability = labelled.probability if job.probabilities else None
     picture = inputs.picture(labels, job.library.structures)

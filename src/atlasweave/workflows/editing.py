@@ -17,7 +17,6 @@ from atlasweave.formats.frames import read_label_frames
 from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.writing import write_labels
 from atlasweave.image.volumes import LabelMap
-from atlasweave.methods.registry import DEFAULT_METHOD
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.corrections import EditedLabels, edited_files, unedited_name
 from atlasweave.results.origin import labels_fingerprint
@@ -30,8 +29,8 @@ from atlasweave.workflows.saving import ScanOutput
 from atlasweave.workflows.segment import Request
 from atlasweave.workflows.time_series import SeriesOutput, read_scan_or_series, series_fingerprint
 
-type JobOpener = Callable[[str], AbstractContextManager[Job]]
-"""Opens the library as it is now, for a method of this name."""
+type JobOpener = Callable[..., AbstractContextManager[Job]]
+"""Opens the library as it is now, for the default method or the one that is named."""
 type Voxels = tuple[np.ndarray, ...]
 """Indices, as `np.nonzero` gives them."""
 
@@ -54,7 +53,7 @@ class OpenResult:
 
     def __init__(self, folder: Path, request: Request, open_job: JobOpener) -> None:
         self.folder, self.name = folder, request.name
-        with open_job(DEFAULT_METHOD) as job:
+        with open_job() as job:
             self.frames = read_scan_or_series(job, request)
         self.inputs, self.is_series = self.frames[0], len(self.frames) > 1
         self.lock = RLock()

@@ -23,7 +23,7 @@ from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.workflows.segment import Request
 
-type Status = Literal["labelled", "up to date", "corrected", "refined"]
+type Status = Literal["labelled", "up to date", "accepted", "corrected", "refined"]
 
 
 @dataclass(frozen=True, eq=False)

@@ -43,6 +43,7 @@ from atlasweave.results.scan_files import (
     read_on_grid,
     scan_group,
 )
+from atlasweave.results.verdicts import review_of
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest, file_hash
 from atlasweave.workflows.job import Job, Outcome, Result, Status, failure_message
@@ -61,9 +62,12 @@ class ScanOutput:
         self.job, self.folder, self.inputs = job, folder, inputs
         self.name = inputs.request.name
         self.files = label_files(self.name)
-        self.earlier = read_record(folder, self.name)
-        self.group = with_resaved(scan_group(folder, self.name), self.earlier)
         self.origin = _origin(job, inputs)
+        self._read_folder()
+
+    def _read_folder(self) -> None:
+        self.earlier = read_record(self.folder, self.name)
+        self.group = with_resaved(scan_group(self.folder, self.name), self.earlier)
 
     def reuse(self) -> Outcome | None:
         """The earlier result if it stands; None if the scan is to be labelled."""
@@ -73,6 +77,11 @@ class ScanOutput:
             return self.keep(correction)
         return self._if_up_to_date(self.job.files_of(self.name))
 
+    def reuse_again(self) -> Outcome | None:
+        """The same after labelling, during which a person may have corrected or accepted it."""
+        self._read_folder()
+        return self.reuse()
+
     def _if_up_to_date(self, wanted: Collection[str]) -> Outcome | None:
         if self.earlier and set(wanted) <= set(self._up_to_date()):
             record = replace(self.earlier, failure=None)
@@ -81,7 +90,36 @@ class ScanOutput:
                 _update(self.group, record, origin)
             return self._outcome(record, "up to date")
         self.group.refuse_foreign(wanted)
-        return None
+        return self._if_accepted()
+
+    def _if_accepted(self) -> Outcome | None:
+        """Accepted labels outlast a change of library or method. Missing formats are added."""
+        job, group, earlier = self.job, self.group, self.earlier
+        is_outdated = group.origin.recipe not in ("", self.origin.recipe)
+        if not (earlier and is_outdated and group.origin.scan == self.origin.scan):
+            return None
+        if review_of(self.folder, earlier).standing != "accepted":
+            return None
+        if self.files[NIFTI] not in (intact := group.intact()):
+            return None
+        record, scan, errors = replace(earlier, failure=None), self.inputs.loaded, []
+        colours = {each.id: each.colour for each in job.library.structures}
+        structures = [replace(s.structure, colour=colours.get(s.id)) for s in record.structures]
+        kinds = [kind for kind in job.label_formats if self.files[kind] not in intact]
+        masks = [file for file in intact if file.startswith(f"{MASKS}/")]
+        needs_masks = MASKS in job.formats and len(masks) < len(structures)
+        if kinds or needs_masks or record != earlier:
+            path, frame_count = self.folder / self.files[NIFTI], len(record.frames)
+            labels = read_on_grid(path, scan.scan.grid, (), frame_count)
+            read_back = partial(self._read_back, structures)
+            with group.replacing(
+                group.origin, overwrite=False, keep=intact, read_back=read_back
+            ) as draft:
+                errors = self._write_labels(draft, kinds, labels, structures)
+                if needs_masks:
+                    write_masks(draft / masks_folder(self.name), labels, scan, structures)
+                write_record(draft, record)
+        return self._outcome(record, "accepted", errors)
 
     def correction(self) -> EditedLabels | None:
         """A person's edit, if there is one. A result of another scan or library is refused."""

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import cached_property, partial, reduce
 from pathlib import Path
 
 import numpy as np
@@ -65,7 +65,7 @@ class Inputs:
     target: Target
     started: float = field(repr=False)
 
-    @property
+    @cached_property
     def fingerprint(self) -> str:
         """A name for the voxels and their geometry, whatever file they came from."""
         scan = self.loaded.scan

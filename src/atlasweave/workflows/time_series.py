@@ -76,7 +76,7 @@ def segment_series(job: Job, request: Request) -> Outcome:
     record, labels = _label(job, frames)
     structures = list(job.library.labelled.values())
     if output:
-        return output.save_series(record, labels, structures)
+        return output.reuse_again() or output.save_series(record, labels, structures)
     picture = _picture(frames[0], labels, structures)
     return Outcome(request.name, Result(record, "labelled", None, lambda: labels, None, picture))
 

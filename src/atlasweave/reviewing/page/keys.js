@@ -2,7 +2,7 @@
 
 import { $ } from "./dom.js";
 
-export function listenToKeys({ viewer, structures, goBy, judge, change }) {
+export function listenToKeys({ viewer, structures, goBy, judge, stepHistory }) {
   const press = (id) => () => $(id).click();
   const resize = (by) => () => {
     $("size").stepUp(by);
@@ -50,7 +50,7 @@ export function listenToKeys({ viewer, structures, goBy, judge, change }) {
     // Some layouts type [ and ] with AltGr, which Windows reports as Ctrl and Alt.
     if (event.metaKey || (event.ctrlKey && !event.altKey)) {
       const step = { z: event.shiftKey ? "redo" : "undo", y: "redo" }[key];
-      return step && !$("tools").disabled && (() => change(step));
+      return step && !$("tools").disabled && (() => stepHistory(step));
     }
     if (event.altKey && /^([a-z\d]|arrow\w+)$/.test(key)) return undefined;
     return always[key] ?? (!$("tools").disabled && (onScan[key] ?? (!event.repeat && once[key])));

@@ -15,23 +15,23 @@ const TYPING_PAUSE_MS = 400;
 const folder = await get("folder");
 const list = new ScanList(open);
 const viewer = new Viewer({
-  onStroke: (stroke) => outbox.add("stroke", stroke),
+  onStroke: (stroke) => edit("stroke", stroke),
   onError: report,
   onShown,
-  onFrame: () => structures.draw(),
+  onStructures: () => structures.draw(),
 });
 const structures = new StructureList(viewer, attempt(goToStructure));
-const outbox = new Outbox(folder.key, { onSaved, onChange: showSaving });
+const outbox = new Outbox(folder.key, { onSaved, onDropped: report, onChange: showSaving });
 
 /** The description of the selected scan; null while it opens, or if it cannot. */
 let scan = null;
+/** Its labels as the user sees them: their revision, or the id of the last edit since. */
+let seen = null;
 let version = -1;
 let task = null;
 let isConnected = true;
-let isJudging = false;
 let folderProblems = [];
 let commentTimer = null;
-let lastChange = Promise.resolve();
 
 function report(error) {
   if (error instanceof Unreachable) isConnected = false;
@@ -43,28 +43,24 @@ function attempt(action) {
   return (...given) => action(...given).catch(report);
 }
 
-/** Changes to the open scan, and news of it, take turns: an old answer never follows a new one. */
-function inTurn(action) {
-  return (lastChange = lastChange.then(action).catch(report));
-}
-
 // Opening scans
 
 async function open(name) {
   if (name === list.selected && scan) return;
-  saveComment();
+  finishInput();
   list.select(name);
   scan = null;
   const row = list.rows.get(name);
   history.replaceState(null, "", `${location.pathname}${location.search}#${encodeURIComponent(name)}`);
-  $("comment").value = row.comment;
+  showComment();
   showAbout(row, null);
   cover(`Opening ${name}…`, "", "waiting");
   showControls();
   try {
     const opened = await get("scan", { name });
     if (list.selected !== name || scan) return;
-    viewer.open((scan = opened));
+    viewer.open((scan = opened), outbox.waiting(name, "stroke").map(({ body }) => body));
+    seen = lastEdit(name)?.id ?? opened.revision;
     showScan();
     structures.reveal();
   } catch (error) {
@@ -87,9 +83,11 @@ function goBy(step) {
   if (name) open(name);
 }
 
+/** Show the open scan as the server has it, unless some of its edits are still on their way. */
 function take(description) {
-  if (description.name !== scan?.name) return;
-  if (!outbox.entries.length) viewer.strokesSaved();
+  if (description.name !== scan?.name || lastEdit(scan.name)) return;
+  seen = description.revision;
+  viewer.strokesSaved();
   if (JSON.stringify(description) === JSON.stringify(scan)) return;
   if (description.image !== scan.image) viewer.open((scan = description));
   else viewer.update((scan = description));
@@ -106,22 +104,35 @@ async function goToStructure({ id, name }) {
   else toast(`${name} has no voxels in this scan.`);
 }
 
-// Verdicts and comments
+// Changes
+
+const lastEdit = (name) => outbox.waiting(name, "stroke", "history").at(-1);
+
+/** Hand over a stroke that is being drawn, and a comment that is being typed. */
+function finishInput() {
+  viewer.endDrags();
+  saveComment();
+}
+
+function edit(path, body) {
+  seen = outbox.add(path, { ...body, seen });
+}
+
+function stepHistory(direction) {
+  finishInput();
+  edit("history", { name: scan.name, direction });
+}
 
 async function judge(decision) {
-  if (isJudging || !scan || !viewer.isShown) return;
-  isJudging = true;
+  finishInput();
   const { name } = scan;
-  saveComment();
-  await afterStrokes(async () => {
-    list.update([await post("verdict", { name, decision, revision: scan.revision })]);
-    if (list.selected !== name) return;
-    showScan();
-    const next = decision && list.nextOpen();
-    if (next) open(next);
-    else if (decision) toast(list.count("open") ? "Every scan in this list has a verdict." : "Every scan has a verdict.");
-  });
-  isJudging = false;
+  outbox.add("verdict", { name, decision, seen });
+  await outbox.send();
+  const isSaved = list.rows.get(name).standing === decision && !outbox.waiting(name, "verdict").length;
+  if (!decision || !isSaved || list.selected !== name) return;
+  const next = list.nextOpen();
+  if (next) open(next);
+  else toast(list.count("open") ? "Every scan in this list has a verdict." : "Every scan has a verdict.");
 }
 
 function saveComment() {
@@ -131,32 +142,22 @@ function saveComment() {
   outbox.add("comment", { name: list.selected, comment: $("comment").value.trim() });
 }
 
-// Correcting
-
-function onSaved(path, { name }, answer) {
-  if (path === "comment") return list.update([answer]);
-  if (name === scan?.name) $("undo").disabled = false;
-  if (!outbox.entries.some((entry) => entry.path === "stroke")) take(answer);
+function onSaved(path, answer) {
+  if (path === "stroke" || path === "history") return take(answer);
+  list.update([answer]);
+  showScan();
 }
 
-/** Run something that needs all strokes on the open scan to be on the disk. */
-function afterStrokes(action) {
-  const { name } = scan;
-  return inTurn(async () => {
-    await outbox.send();
-    if (outbox.entries.some(({ body }) => body.name === name)) {
-      throw new Error("Your last changes to this scan are not saved yet.");
-    }
-    if (name === scan?.name) await action();
-  });
-}
+// Long tasks
 
-function change(path) {
-  return afterStrokes(async () => {
-    const description = await post(path, { name: scan.name, revision: scan.revision });
-    viewer.dropStrokes();
-    take(description);
-  });
+/** Start one that needs the changes to its scan, or to all scans, to be on the disk. */
+async function startOnceSaved(path, { name }) {
+  finishInput();
+  await outbox.send();
+  if (outbox.entries.some(({ body }) => body.name === (name ?? body.name))) {
+    throw new Error("Your last changes are not saved yet.");
+  }
+  await start(path, { name });
 }
 
 async function start(path, body) {
@@ -188,6 +189,11 @@ function cover(title, text, className = "") {
   $("cover-text").textContent = text;
 }
 
+function showComment() {
+  const { comment } = outbox.waiting(list.selected, "comment").at(-1)?.body ?? list.rows.get(list.selected);
+  $("comment").value = comment;
+}
+
 function showScan() {
   if (list.selected !== null) showAbout(list.rows.get(list.selected), scan);
   showControls();
@@ -198,7 +204,7 @@ function showControls() {
   $("tools").disabled = $("accept").disabled = $("reject").disabled = !isReady;
   $("readout").inert = !isReady;
   $("comment").disabled = !list.rows.get(list.selected)?.labelled;
-  $("undo").disabled = !(scan?.can_undo || outbox.entries.length);
+  $("undo").disabled = !(scan && (scan.can_undo || lastEdit(scan.name)));
   $("redo").disabled = !scan?.can_redo;
   $("refine").disabled = Boolean(task?.is_running);
   $("uncertainty").disabled = scan?.frames > 1;
@@ -246,22 +252,18 @@ async function refresh() {
   const row = state.rows.find(({ name }) => name === list.selected);
   if (row) showScan();
   if (row && !scan && $("cover").className !== "waiting") open(row.name); // it may be labelled by now
-  if (row && commentTimer === null && document.activeElement !== $("comment") && !outbox.entries.length) {
-    $("comment").value = row.comment;
-  }
+  if (row && commentTimer === null && document.activeElement !== $("comment")) showComment();
   if (outbox.entries.length) outbox.send();
   showSaving();
 }
 
 /** Another tab, an editor or `segment` may have changed the open scan. */
 async function refreshScan() {
-  const before = scan;
-  if (!before || outbox.entries.length) return;
+  const [before, seenBefore] = [scan, seen];
+  if (!before || lastEdit(before.name)) return;
   try {
     const latest = await get("scan", { name: before.name });
-    if (scan !== before || outbox.entries.length) return;
-    if (latest.revision !== before.revision) viewer.dropStrokes();
-    take(latest);
+    if (scan === before && seen === seenBefore) take(latest); // otherwise it may be out of date
   } catch (error) {
     if (error instanceof Unreachable || scan !== before) throw error;
     scan = null;
@@ -272,7 +274,7 @@ async function refreshScan() {
 
 async function poll() {
   await refresh().catch(report);
-  if (isConnected) await inTurn(refreshScan);
+  if (isConnected) await refreshScan().catch(report);
   setTimeout(poll, task?.is_running ? BUSY_POLL_MS : POLL_MS);
 }
 
@@ -280,24 +282,25 @@ async function poll() {
 
 $("accept").onclick = () => judge("accepted");
 $("reject").onclick = () => judge("rejected");
-$("undo").onclick = () => change("undo");
-$("redo").onclick = () => change("redo");
-$("refine").onclick = () => afterStrokes(() => start("refine", { name: scan.name }));
+$("undo").onclick = () => stepHistory("undo");
+$("redo").onclick = () => stepHistory("redo");
+$("refine").onclick = () => attempt(startOnceSaved)("refine", { name: scan.name });
 $("uncertainty").onclick = toggleUncertainty;
 $("learn").onclick = confirmLearning;
 $("help").onclick = () => $("keys").showModal();
-$("confirm").onclose = () => $("confirm").returnValue && outbox.send().then(attempt(() => start("learn")));
-$("discard").onclick = () => {
-  outbox.discardRefused();
-  viewer.dropStrokes();
-};
+$("confirm").onclose = () => $("confirm").returnValue && attempt(startOnceSaved)("learn", {});
+$("discard").onclick = () => outbox.discardRefused();
 $("comment").oninput = () => {
   clearTimeout(commentTimer);
   commentTimer = setTimeout(saveComment, TYPING_PAUSE_MS);
 };
 $("comment").onblur = saveComment;
-addEventListener("pagehide", saveComment);
-listenToKeys({ viewer, structures, goBy, judge, change });
+addEventListener("pagehide", finishInput);
+addEventListener("beforeunload", (event) => {
+  finishInput();
+  if (outbox.entries.length) event.preventDefault();
+});
+listenToKeys({ viewer, structures, goBy, judge, stepHistory });
 
 $("folder").textContent = folder.name;
 document.title = `${folder.name} · atlasweave review`;

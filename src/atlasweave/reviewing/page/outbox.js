@@ -1,7 +1,8 @@
-// Strokes and comments on their way to the disk. The browser keeps each until the server has
-// saved it, so neither a closed tab nor a killed server loses one. Any tab may send them.
+// Changes on their way to the disk, in the order in which they were made: strokes, undo and redo,
+// verdicts and comments. The browser keeps each until the server has saved it, so neither a closed
+// tab nor a killed server loses one. Any tab may send them.
 
-import { post, Unreachable } from "./server.js";
+import { post, Unreachable, Unseen } from "./server.js";
 
 export class Outbox {
   /** Why the server would not save a scan's changes, by its name. */
@@ -9,9 +10,8 @@ export class Outbox {
   #unstored = new Map();
   #count = 0;
 
-  constructor(folderKey, { onSaved, onChange }) {
-    Object.assign(this, { prefix: `atlasweave ${folderKey} `, onSaved, onChange });
-    addEventListener("beforeunload", (event) => this.#unstored.size && event.preventDefault());
+  constructor(folderKey, { onSaved, onDropped, onChange }) {
+    Object.assign(this, { prefix: `atlasweave ${folderKey} `, onSaved, onDropped, onChange });
   }
 
   /** The oldest first. */
@@ -24,6 +24,12 @@ export class Outbox {
       .sort((a, b) => (a.id < b.id ? -1 : 1));
   }
 
+  /** The waiting changes of some kinds to one scan. */
+  waiting(name, ...paths) {
+    return this.entries.filter(({ path, body }) => body.name === name && paths.includes(path));
+  }
+
+  /** Returns the change's id. */
   add(path, body) {
     const id = `${Date.now()}-${String(this.#count++).padStart(6, "0")}-${crypto.randomUUID()}`;
     const entry = { id, path, body };
@@ -34,6 +40,7 @@ export class Outbox {
     }
     this.onChange();
     this.send();
+    return id;
   }
 
   /** Resolves when all that can be saved just now has been. */
@@ -45,10 +52,13 @@ export class Outbox {
         try {
           const answer = await post(path, { ...body, id });
           this.#remove(id);
-          this.onSaved(path, body, answer);
+          this.onSaved(path, answer);
         } catch (error) {
           if (error instanceof Unreachable) break;
-          refusals.set(body.name, error.message);
+          if (error instanceof Unseen) {
+            this.#remove(id);
+            this.onDropped(error);
+          } else refusals.set(body.name, error.message);
         }
       }
       this.refusals = refusals;

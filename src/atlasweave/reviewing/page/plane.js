@@ -17,6 +17,7 @@ export class Plane {
   #isStale = false;
   #isDrawDue = false;
   #pointer = null;
+  #dragging = null;
   #stroke = null;
   #wheel = 0;
 
@@ -50,6 +51,7 @@ export class Plane {
     const { shape, spacing_mm: spacing, letters } = this.viewer.scan;
     const { rowAxis, columnAxis } = this;
     this.size = { rows: shape[rowAxis], columns: shape[columnAxis], dy: spacing[rowAxis], dx: spacing[columnAxis] };
+    this.#dragging?.abort();
     this.shown = this.#stroke = null;
     this.slider.max = shape[this.axis] - 1;
     this.letters.forEach((letter, n) => (letter.textContent = letters?.[this.axis][n] ?? ""));
@@ -88,6 +90,12 @@ export class Plane {
     }
   }
 
+  endDrag() {
+    this.#dragging?.abort();
+    if (this.#stroke) this.viewer.finish(this.#stroke);
+    this.#stroke = null;
+  }
+
   redraw() {
     if (this.#isDrawDue) return;
     this.#isDrawDue = true;
@@ -113,7 +121,7 @@ export class Plane {
     const index = viewer.cursor[axis];
     const layersAt = (at) => viewer.layerQueries().map((query) => query && slice({ ...query, axis, index: at }));
     const [image, labels, uncertainty] = await Promise.all(layersAt(index));
-    if (viewer.scan.name !== scan.name) return;
+    if (viewer.scan.name !== scan.name || viewer.scan.image !== scan.image) return;
     const step = index - (this.shown?.index ?? index);
     this.shown = { index, frame, revision, image, labels, uncertainty };
     viewer.onShown();
@@ -222,16 +230,13 @@ export class Plane {
   #press(event) {
     if (!this.shown) return;
     document.activeElement?.blur();
+    this.endDrag();
     const drag = this.#dragFor(event);
-    const ended = new AbortController();
-    const on = (type, listener) => this.canvas.addEventListener(type, listener, { signal: ended.signal });
+    this.#dragging = new AbortController();
+    const on = (type, listener) => this.canvas.addEventListener(type, listener, { signal: this.#dragging.signal });
     this.canvas.setPointerCapture(event.pointerId);
-    on("pointermove", (moved) => this.shown && drag(moved));
-    on("lostpointercapture", () => {
-      ended.abort();
-      if (this.#stroke) this.viewer.finish(this.#stroke);
-      this.#stroke = null;
-    });
+    on("pointermove", drag);
+    on("lostpointercapture", () => this.endDrag());
     drag(event);
   }
 
@@ -259,7 +264,8 @@ export class Plane {
     const pixels = new Set();
     let last = start;
     return (event) => {
-      if (viewer.scan.name !== stroke.name) return;
+      // It must not go on unseen, in a slice that has been scrolled away.
+      if (this.shown.index !== stroke.index || this.shown.frame !== stroke.frame) return this.endDrag();
       const point = this.#pixelAt(event);
       for (const pixel of pixelsNear(last, point, viewer.brushMm / 2, this.size)) pixels.add(pixel);
       last = point;

@@ -6,11 +6,14 @@ export class Unreachable extends Error {
   }
 }
 
+/** The labels that a change was meant for are gone, so it is no use sending it again. */
+export class Unseen extends Error {}
+
 async function request(path, options) {
   const response = await fetch(`../api/${path}`, options).catch(() => null);
   // A server that was started again has another token.
   if (!response || response.status === 403) throw new Unreachable();
-  if (!response.ok) throw new Error(await response.text());
+  if (!response.ok) throw new (response.status === 412 ? Unseen : Error)(await response.text());
   return response;
 }
 

@@ -22,8 +22,8 @@ export class Viewer {
   /** Strokes that the saved labels lack, or that a plane may not have fetched yet. */
   #strokes = [];
 
-  constructor({ onStroke, onError, onShown, onFrame }) {
-    Object.assign(this, { onStroke, onError, onShown, onFrame });
+  constructor({ onStroke, onError, onShown, onStructures }) {
+    Object.assign(this, { onStroke, onError, onShown, onStructures });
     this.planes = [0, 1, 2].map((axis) => new Plane(this, axis));
     $("planes").append(...this.planes.map((plane) => plane.box));
     for (const setting of ["tool", "style"]) {
@@ -57,12 +57,12 @@ export class Viewer {
     return this.planes.find((plane) => plane.isPointedAt) ?? this.planes[this.mainAxis];
   }
 
-  open(scan) {
+  open(scan, unsavedStrokes = []) {
     Object.assign(this, { scan, cursor: scan.cursor, structure: scan.focus, frame: 0 });
     this.windows = scan.channels.map((channel) => channel.window);
     this.presetNames = scan.channels.map(() => "Auto window");
     this.channel = Math.min(this.channel, scan.channels.length - 1);
-    this.#strokes = [];
+    this.#strokes = unsavedStrokes.map((stroke) => ({ stroke, savedIn: Infinity }));
     this.revision++;
     $("channel").replaceChildren(...scan.channels.map(({ name }) => element("option", {}, name)));
     $("channel").hidden = scan.channels.length < 2;
@@ -124,7 +124,7 @@ export class Viewer {
 
   showFrame(frame) {
     this.set({ frame });
-    this.onFrame();
+    this.onStructures();
   }
 
   enlarge(axis) {
@@ -167,31 +167,37 @@ export class Viewer {
 
   begin(place) {
     if (this.style === "off") this.set({ style: "outline" });
+    if (this.tool === "brush" && this.hidden.has(this.structure)) {
+      this.show(this.hidden.difference(new Set([this.structure])));
+      this.onStructures();
+    }
     const changes = valueChanges(this.members, this.hidden, this.tool === "brush" ? this.structure : null);
     return { name: this.scan.name, image: this.scan.image, ...place, changes };
   }
 
   finish(stroke) {
     if (!stroke.runs.length) return;
-    this.#strokes.push({ stroke, lackedBy: null });
+    this.#strokes.push({ stroke, savedIn: Infinity });
     this.onStroke(stroke);
   }
 
-  /** All strokes so far are saved, and so in every revision but those on the screen. */
+  endDrags() {
+    this.planes.forEach((plane) => plane.endDrag());
+  }
+
+  /** The server's labels are the truth from now on: each stroke was saved, undone or discarded. */
   strokesSaved() {
-    const onScreen = this.planes.map((plane) => plane.shown?.revision);
-    for (const entry of this.#strokes) entry.lackedBy ??= new Set([this.revision, ...onScreen]);
+    const unsaved = this.#strokes.filter(({ savedIn }) => savedIn === Infinity);
+    if (!unsaved.length) return;
+    this.revision++;
+    for (const entry of unsaved) entry.savedIn = this.revision;
+    this.set({});
   }
 
   strokesAfter(revision) {
-    const onScreen = this.planes.map((plane) => plane.shown?.revision);
-    this.#strokes = this.#strokes.filter(({ lackedBy }) => !lackedBy || onScreen.some((each) => lackedBy.has(each)));
-    return this.#strokes.filter(({ lackedBy }) => lackedBy?.has(revision) ?? true).map(({ stroke }) => stroke);
-  }
-
-  dropStrokes() {
-    this.#strokes = [];
-    this.set({});
+    const oldest = Math.min(...this.planes.map((plane) => plane.shown?.revision ?? this.revision));
+    this.#strokes = this.#strokes.filter(({ savedIn }) => savedIn > oldest);
+    return this.#strokes.filter(({ savedIn }) => savedIn > revision).map(({ stroke }) => stroke);
   }
 
   probe(intensity, label) {
