@@ -26,7 +26,7 @@ from chromium import chromium
 SHAPE = 512, 512, 300
 SCANS = 3
 LONG_LIST = 5000
-LOOK_S = 8
+LOOK_S = 3
 """How long the simulated reader looks at a scan. The next one is read meanwhile."""
 
 # From an event until a condition holds on the page, and the frame after that has been drawn.
@@ -76,9 +76,13 @@ def large_scans(browser, work):
     folder, times = prepared(work), {}
     with atlasweave.review(work / "library", work / "scans", folder, browser=False) as server:
         page, _, first_ms = opened(browser, server)
-        times["The first scan, read from the disk"] = [first_ms]
+        times["The page and its first scan"] = [first_ms]
+        time.sleep(LOOK_S)
         for title, key in ("The next slice", "ArrowDown"), ("A slice ten further on", "PageUp"):
             times[title] = [page.evaluate(TIMED, [f"press('{key}')", NEW_SLICE]) for _ in range(9)]
+        time.sleep(LOOK_S)
+        click = "rows.onpointerdown({target: rows.lastChild})"
+        times["A scan that was not read ahead"] = [page.evaluate(TIMED, [click, NEW_SCAN])]
         for _ in range(SCANS - 1):
             time.sleep(LOOK_S)
             taken = page.evaluate(TIMED, ["press('a')", NEW_SCAN])

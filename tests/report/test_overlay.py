@@ -8,8 +8,8 @@ from PIL import Image
 from atlasweave.evaluation.phantom import STRUCTURES, phantom_cohort
 from atlasweave.image.grid import Grid
 from atlasweave.image.volumes import LabelMap, Scan, Structure
+from atlasweave.report.framing import display_window
 from atlasweave.report.overlay import draw_overlay, overlay_jpeg
-from atlasweave.report.window import display_window
 
 RED, GREEN = (255, 0, 0), (0, 255, 0)
 

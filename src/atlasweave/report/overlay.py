@@ -9,19 +9,18 @@ from PIL import Image, ImageDraw, ImageFont
 
 from atlasweave.formats.oriented import side_letters
 from atlasweave.formats.structures.colours import colour_of
-from atlasweave.image.grid import Box, Grid, bounding_box
+from atlasweave.image.grid import Box, Grid
 from atlasweave.image.intensity import Window
 from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.report.window import display_window
+from atlasweave.report.framing import display_window, slice_axis, survey
 
 type Cut = tuple[int, int]
 """A canonical axis, and a slice along it."""
 
 _OWN_SLICES = 6
 _REPORT_SIDE = 180
-_SURVEY_VOXELS = 64
 _MARGIN = 0.2
 _FILL = 0.22
 _LEGEND_ROW = 22
@@ -39,14 +38,14 @@ def overlay_jpeg(
 
     Sides get letters only if the scan's file says how it is `oriented`.
     """
-    scene = _Scene(scan, labels, structures, truth)
+    overlay = _Overlay(scan, labels, structures, truth)
     own = slice_axis(labels.grid)
-    first, second = ((axis, scene.richest[axis]) for axis in range(3) if axis != own)
-    slices = [(own, index) for index in scene.spread_along(own, _OWN_SLICES)]
+    first, second = ((axis, overlay.richest[axis]) for axis in range(3) if axis != own)
+    slices = [(own, index) for index in overlay.spread_along(own, _OWN_SLICES)]
     half = _OWN_SLICES // 2
     rows = [*slices[:half], first], [*slices[half:], second]
     stream = BytesIO()
-    scene.draw(rows, _REPORT_SIDE, oriented).save(stream, "JPEG", quality=75, subsampling=0)
+    overlay.draw(rows, _REPORT_SIDE, oriented).save(stream, "JPEG", quality=75, subsampling=0)
     return stream.getvalue()
 
 
@@ -63,18 +62,11 @@ def draw_overlay(
     Labels are coloured, and the truth is outlined in white. All volumes lie on one grid, in any
     axis order, and hold the ids of `structures`. Without a scan, the ground is black.
     """
-    scene = _Scene(scan, labels, structures, truth)
-    return scene.draw([list(enumerate(scene.richest))], side, oriented=True)
+    overlay = _Overlay(scan, labels, structures, truth)
+    return overlay.draw([list(enumerate(overlay.richest))], side, oriented=True)
 
 
-def slice_axis(grid: Grid) -> int:
-    """The canonical axis across a scan's own slices, whose pixels are usually square."""
-    sizes = np.log(grid.spacing_mm)
-    square = [axis for axis in (2, 1, 0) if np.ptp(np.delete(sizes, axis)) < 0.01]
-    return Orientation.of(grid).order.axes.index(square[0] if square else int(sizes.argmax()))
-
-
-class _Scene:
+class _Overlay:
     """The part of a scan around its labels, in canonical orientation."""
 
     def __init__(
@@ -86,7 +78,8 @@ class _Scene:
     ) -> None:
         orientation = Orientation.of(labels.grid)
         maps = [orientation.turn(each.voxels) for each in (labels, truth) if each is not None]
-        self._labelled, box, self.richest = _view(maps, orientation.grid)
+        self._labelled, self.richest = survey(maps)
+        box = _square_around(self._labelled, orientation.grid)
         self._box, self._extent_mm = box, orientation.grid.crop(box).extent_mm
         self._maps = maps
         self._scan = orientation.turn(scan.voxels) if scan else None
@@ -158,29 +151,10 @@ def with_legend(pictures: Sequence[Image.Image], structures: Sequence[Structure]
     return figure
 
 
-def _view(maps: Sequence[np.ndarray], grid: Grid) -> tuple[Box, Box, list[int]]:
-    """The labels' box, the box to show, and along each axis the slice with the most of them."""
-    strides = np.maximum(np.array(grid.shape) // _SURVEY_VOXELS, 1)
-    for steps in strides, np.ones(3, int):  # tiny labels may fall between the surveyed voxels
-        samples = np.stack([each[:: steps[0], :: steps[1], :: steps[2]] for each in maps])
-        if found := bounding_box(samples.max(axis=0)):
-            break
-    else:
-        return grid.whole, grid.whole, [n // 2 for n in grid.shape]
-    _, *positions = where = np.nonzero(samples)
-    ids, which = np.unique(samples[where], return_inverse=True)
-    slices = []
-    for along, step in zip(positions, steps, strict=True):
-        areas = np.bincount(along * len(ids) + which, minlength=(along.max() + 1) * len(ids))
-        # The root favours many structures over one large one.
-        slices.append(int(np.sqrt(areas).reshape(-1, len(ids)).sum(axis=1).argmax() * step))
-    box = tuple(
-        slice(span.start * step, min(span.stop * step, n))
-        for span, step, n in zip(found, steps.tolist(), grid.shape, strict=True)
-    )
+def _square_around(box: Box, grid: Grid) -> Box:
     extent_mm = grid.crop(box).extent_mm
     field_mm = max((1 + 2 * _MARGIN) * extent_mm.max(), _MARGIN * grid.extent_mm.max())
-    return box, grid.grow(box, (field_mm - extent_mm) / 2), slices
+    return grid.grow(box, (field_mm - extent_mm) / 2)
 
 
 def _paint(panel: np.ndarray, plane: np.ndarray, known: dict[int, Structure]) -> None:

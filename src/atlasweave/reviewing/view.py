@@ -15,13 +15,12 @@ from atlasweave.formats.labels.reading import label_ids
 from atlasweave.formats.oriented import side_letters, states_orientation
 from atlasweave.formats.readers.stored import shape_text
 from atlasweave.image.axis_order import AxisOrder
-from atlasweave.image.grid import Box, bounding_box
+from atlasweave.image.grid import Box
 from atlasweave.image.intensity import sample_of
 from atlasweave.image.modality import is_hounsfield
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan, Structure
-from atlasweave.report.overlay import slice_axis
-from atlasweave.report.window import display_window
+from atlasweave.report.framing import display_window, slice_axis, survey
 from atlasweave.results.records import Measurement
 from atlasweave.reviewing.changes import Stroke
 from atlasweave.reviewing.colours import colour_at
@@ -114,14 +113,16 @@ class View:
     def middle_of(self, label: int, frame: int = 0) -> list[int] | None:
         """The deepest voxel of a structure, in the scan's own slice that shows most of it."""
         known = {each.id: each.structure for each in self._measurements()}
-        mask = known.get(label, Structure(label, "")).mask_in(self._labels(frame))
-        slices = np.moveaxis(self._order.voxels(mask), self._slice_axis, 0)
-        areas = [np.count_nonzero(plane) for plane in slices]
+        structure = known.get(label, Structure(label, ""))
+        slices = np.moveaxis(self._order.voxels(self._labels(frame)), self._slice_axis, 0)
+        # A plane's area is counted several times as quickly in the direction of its memory.
+        forwards = np.flip(slices, tuple(axis for axis in (1, 2) if slices.strides[axis] < 0))
+        areas = [np.count_nonzero(structure.mask_in(plane)) for plane in forwards]
         if not max(areas):
             return None
         largest = np.flatnonzero(np.equal(areas, max(areas)))
         index = int(largest[len(largest) // 2])
-        depths = distance_transform_edt(np.pad(slices[index], 1))[1:-1, 1:-1]
+        depths = distance_transform_edt(np.pad(structure.mask_in(slices[index]), 1))[1:-1, 1:-1]
         voxel = [int(n) for n in np.unravel_index(depths.argmax(), depths.shape)]
         voxel.insert(self._slice_axis, index)
         return voxel
@@ -172,8 +173,7 @@ class View:
     def _box(self) -> Box:
         """Around the labels, with enough of their surroundings to know where they are."""
         grid = self._grid
-        if not (box := bounding_box(self._order.voxels(self._labels(0)))):
-            return grid.whole
+        box = survey([self._order.voxels(self._labels(0))]).box
         extent_mm = grid.crop(box).extent_mm
         return grid.grow(box, _MARGIN * max(extent_mm.max(), grid.extent_mm.min() / 2))
 

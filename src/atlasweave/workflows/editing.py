@@ -5,6 +5,7 @@ does what `segment` does with a correction.
 """
 
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -27,7 +28,7 @@ from atlasweave.runtime.hashes import file_hash, file_stamps
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.saving import ScanOutput
 from atlasweave.workflows.segment import Request
-from atlasweave.workflows.time_series import SeriesOutput, read_scan_or_series, series_fingerprint
+from atlasweave.workflows.time_series import SeriesOutput, fingerprint_of, read_scan_or_series
 
 type JobOpener = Callable[..., AbstractContextManager[Job]]
 """Opens the library as it is now, for the default method or the one that is named."""
@@ -53,9 +54,6 @@ class OpenResult:
 
     def __init__(self, folder: Path, request: Request, open_job: JobOpener) -> None:
         self.folder, self.name = folder, request.name
-        with open_job() as job:
-            self.frames = read_scan_or_series(job, request)
-        self.inputs, self.is_series = self.frames[0], len(self.frames) > 1
         self.lock = RLock()
         self.revision = ""
         """The hash of the file that holds `labels`."""
@@ -63,11 +61,14 @@ class OpenResult:
         self.undone: list[_Edit] = []
         self.done: list[_Edit] = []
         self._open_job, self._file = open_job, label_files(self.name)[NIFTI]
-        self.scan_fingerprint = (
-            series_fingerprint(self.frames) if self.is_series else self.inputs.fingerprint
-        )
         self._stamps: object = None
         self._unedited: tuple[FileGroup, dict[str, bytes]] | None = None
+        with open_job() as job:
+            self.frames = read_scan_or_series(job, request)
+        self.inputs, self.is_series = self.frames[0], len(self.frames) > 1
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(self._follow_labels)  # if that fails, `refresh` finds out why
+            self.scan_fingerprint = fingerprint_of(self.frames)
         self.refresh()
 
     def refresh(self) -> bool:
@@ -81,9 +82,7 @@ class OpenResult:
                 if edited != [self._file]:  # only then does the NIfTI show them
                     self.propagate()
                     stamps, (_, self.record) = self._current_stamps(), self._checked()
-            if (revision := file_hash(self.folder / self._file) or "") != self.revision:
-                self.labels = np.require(self._read().voxels, requirements=["F", "W"])
-                self.revision, self.done, self.undone, self._unedited = revision, [], [], None
+            self._follow_labels()
             self._stamps = stamps
             return True
 
@@ -142,6 +141,11 @@ class OpenResult:
 
     def fingerprint(self) -> str:
         return labels_fingerprint(self.labels)
+
+    def _follow_labels(self) -> None:
+        if (revision := file_hash(self.folder / self._file) or "") != self.revision:
+            self.labels = np.require(self._read().voxels, requirements=["F", "W"])
+            self.revision, self.done, self.undone, self._unedited = revision, [], [], None
 
     def _propagate(self, job: Job) -> None:
         if self._restore_unedited():

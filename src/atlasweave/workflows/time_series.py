@@ -56,8 +56,9 @@ def output_for(job: Job, folder: Path, frames: Sequence[Inputs]) -> ScanOutput:
     return ScanOutput(job, folder, frames[0])
 
 
-def series_fingerprint(frames: Sequence[Inputs]) -> str:
-    return digest([frame.fingerprint for frame in frames])
+def fingerprint_of(frames: Sequence[Inputs]) -> str:
+    """A name for a time series, or for a single scan."""
+    return digest([each.fingerprint for each in frames]) if frames[1:] else frames[0].fingerprint
 
 
 def segment_series(job: Job, request: Request) -> Outcome:
@@ -131,7 +132,7 @@ class SeriesOutput(ScanOutput):
     def __init__(self, job: Job, folder: Path, frames: Sequence[Inputs]) -> None:
         super().__init__(job, folder, frames[0])
         self.frames, self.path = frames, folder / self.files[NIFTI]
-        self.origin = replace(self.origin, scan=series_fingerprint(frames))
+        self.origin = replace(self.origin, scan=fingerprint_of(frames))
         self.read = partial(read_label_frames, self.path, frames[0].loaded.scan.grid, len(frames))
 
     def reuse(self) -> Outcome | None:
