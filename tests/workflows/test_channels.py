@@ -254,3 +254,108 @@ def test_the_wide_table_keeps_structures_apart():
     stems = "a_b_1", "a_b_1_1", "A_B_2", "label_1", "label_4"
     assert volumes == dict(zip([f"{s}_volume_ml" for s in stems], (1, None, 2, 3, 4), strict=True))
     assert list(first) == list(second) and second["a_b_1_1_volume_ml"] == 1
+
+
+@pytest.fixture
+def two_grids(tmp_path):
+    """A data set whose second channels are coarser than its first."""
+    for seed, name in enumerate("ab"):
+        first, second = images(seed)
+        save(tmp_path / f"set/images/{name}_0000.nii", first)
+        save(tmp_path / f"set/images/{name}_0001.nii", second[::2], AFFINE @ np.diag([2, 1, 1, 1]))
+        save(tmp_path / f"set/labels/{name}.nii", LABELS)
+    return tmp_path / "set"
+
+
+def test_a_picked_channel_is_the_only_one_read(two_grids, capsys, quick):
+    folder = two_grids / "images"
+    assert [s.name for s in find_scans([folder], ReadOptions(channel=0))] == ["a_0000", "b_0000"]
+    library = atlasweave.build(two_grids, two_grids.parent / "library", channel=0)
+    (folder / "b_0001.nii").unlink()
+    arguments = ["segment", library.path, folder, "-o", two_grids.parent / "out", "--channel", 1]
+    assert cli.run(list(map(str, arguments))) == 0
+    printed = capsys.readouterr()
+    assert "1 scan:" in printed.out and "warning: Skipped b_0000.nii" in printed.err
+    assert "has only the channels [0]" in atlasweave.check(two_grids, channel=1)[0].problem
+
+
+def test_scores_are_on_the_first_channels_grid(two_grids):
+    labels = two_grids / "labels"
+    scores = atlasweave.evaluate(labels, labels, images=two_grids / "images")
+    assert not scores.notes and len(scores.scans) == 2
+
+
+def test_a_table_finds_numbered_channels(two_grids):
+    table = two_grids / "pairs.csv"
+    table.write_text("image,labels\nimages/a_0000.nii,labels/a.nii\nimages/b_0000.nii,labels/b.nii")
+    cases = open_dataset(table).cases
+    assert [(case.name, case.channels) for case in cases] == [("a", ("", "")), ("b", ("", ""))]
+    assert open_dataset(table, ReadOptions(channel=1)).cases[0].image.name == "a_0001.nii"
+    table.write_text("image,labels\nimages/a_0000.nii,labels/a.nii\nimages/a_0001.nii,labels/b.nii")
+    assert [case.name for case in open_dataset(table).cases] == ["a_0000", "a_0001"]
+
+
+def test_a_table_of_bids_files_has_subjects_and_channels(study):
+    table, stem = study / "pairs.csv", "sub-01/ses-1/anat/sub-01_ses-1"
+    table.write_text(f"image,labels\n{stem}_T1w.nii.gz,derivatives/manual/{stem}_dseg.nii.gz")
+    (case,) = open_dataset(table, ReadOptions(series="T1w,T2w")).cases
+    assert (case.subject, case.channels) == ("sub-01", ("T1w", "T2w"))
+
+
+def test_a_channel_that_is_not_used_is_reported(study, two_grids):
+    save_session(study, "sub-03", 3, ["T1w"])
+    (problem,) = atlasweave.check(study)
+    assert problem.problem == "T2w is not used, as there is none for sub-03_dseg.nii.gz"
+    for file in two_grids.glob("images/*_0001.nii"):
+        file.unlink()
+    (two_grids / "dataset.json").write_text('{"channel_names": {"0": "T1", "1": "T2"}}')
+    (problem,) = atlasweave.check(two_grids)
+    assert "names the channels T1, T2, but scans have 1" in problem.problem
+
+
+def test_add_knows_bids_subjects_and_channels(study, quick, tmp_path):
+    library = atlasweave.build(study, tmp_path / "library")
+    save_session(study, "sub-02_ses-2", 6, ("T1w", "T2w", "FLAIR"))
+    (image,), (labels,) = study.rglob("sub-02_ses-2_T2w*"), study.rglob("sub-02_ses-2_dseg*")
+    atlasweave.add(library, image, labels)
+    last = open_library(library.path).atlases[-1]
+    assert (last.name, last.subject) == ("sub-02_ses-2_T1w", "sub-02")
+    save_session(study, "sub-07", 7)
+    outside = shutil.move(study / "derivatives/manual/sub-07", tmp_path / "labels/sub-07").parent
+    assert atlasweave.add(library, study, outside).atlases[-1] == "sub-07_T1w"
+    assert len(atlasweave.add(library, study, study).atlases) == 5
+    with pytest.raises(InputError, match="one suffix for each"):
+        atlasweave.segment(library, study, series="T1w,T2w,FLAIR")
+
+
+def test_bids_label_maps_must_agree_on_their_values(study):
+    table = study / "derivatives/manual/sub-02/sub-02_dseg.tsv"
+    table.write_text("index\tname\n1\t3rd\n2\tLeft <b>\n")
+    assert "its value 1 is 3rd, but Left <b>" in atlasweave.check(study)[0].problem
+
+
+def test_bids_masks_may_lie_among_the_images(tmp_path):
+    for name, masks in ("sub-01", ("core", "rim")), ("sub-02", ("rim",)):
+        save_session(tmp_path, name, int(name[-1]), ["T1w"], None)
+        for label in masks:
+            mask = ({"core": 1, "rim": 2}[label] == LABELS).astype(np.uint8)
+            save(tmp_path / f"{name}/anat/{name}_label-{label}_mask.nii.gz", mask)
+    dataset = open_dataset(tmp_path)
+    rim, core = dataset.structures
+    assert (rim.name, core.name) == ("rim", "core")
+    for case in dataset.cases:
+        np.testing.assert_array_equal(
+            rim.mask_in(load_case(dataset, case).labels.voxels), LABELS == 2
+        )
+
+
+def test_no_bids_label_map_is_skipped_in_silence(tmp_path):
+    save_session(tmp_path, "sub-01", 1, ["T1w"], "space-MNI152_dseg")
+    save_session(tmp_path, "sub-02", 2, ["T1w"], None)
+    save(tmp_path / "derivatives/manual/sub-02/sub-02_dseg.nii.gz", LABELS)
+    assert [case.name for case in open_dataset(tmp_path).cases] == ["sub-02_T1w"]
+    (problem,) = atlasweave.check(tmp_path)
+    assert "space-MNI152" in problem.file and problem.severity == "warning"
+    (image := tmp_path / "sub-02/anat/sub-02_T1w.nii.gz").unlink()
+    image.symlink_to(tmp_path / "annex")
+    assert "a link to a missing file" in atlasweave.check(tmp_path)[0].problem

@@ -2,31 +2,28 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
-from typing import Any
 
-import numpy as np
-
+from atlasweave.api.additions import Names, additions_for
 from atlasweave.api.common import (
     PathLike,
     Progress,
     Structures,
+    as_list,
     as_path,
     as_source,
     checked_name,
     checked_seed,
     is_path,
     read_options,
+    structures_named,
     working,
 )
 from atlasweave.api.requests import Scans, requests_for
 from atlasweave.formats.datasets.cases import Dataset, LoadedCase
 from atlasweave.formats.datasets.checks import Problem, check_dataset
-from atlasweave.formats.files import folded, name_of, require_existing
-from atlasweave.formats.finding import ScanSource, named_apart
+from atlasweave.formats.files import require_existing
 from atlasweave.formats.scans import ReadOptions, Source
-from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import read_manifest
@@ -34,13 +31,13 @@ from atlasweave.library.summary import LibraryInfo, summarise
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 from atlasweave.runtime.threads import thread_map
-from atlasweave.workflows.additions import Addition, additions_in, are_folders_of_cases
+from atlasweave.workflows.additions import (
+    in_library_numbering,
+)
 from atlasweave.workflows.build import build_library, checked_pairs, opened_dataset
 from atlasweave.workflows.changes import add_atlases, remove_atlas, rename_structure
 from atlasweave.workflows.migration import current_library
 from atlasweave.workflows.segment import Request, for_channels_of
-
-type Names = str | Sequence[str] | None
 
 
 def check(
@@ -102,16 +99,13 @@ def build(
     """
     options = read_options(channel, series, same_grid, structures)
     seed = checked_seed(seed)
-    named = tuple(Structure(int(label), name) for label, name in (names or {}).items() if label)
+    named = structures_named(names or {})
     folder = as_path(output)
     cases: Dataset | Mapping[str, LoadedCase]
     notes: list[str] = []
     with working(threads, scheduler, progress):
         if isinstance(dataset, Mapping):
-            pairs = {checked_name(n): tuple(map(as_source, pair)) for n, pair in dataset.items()}
-            if len(pairs) < len(dataset):
-                raise InputError("Two atlases' names are the same once escaped. Name them apart.")
-            cases, warnings = checked_pairs(pairs, options, named)
+            cases, warnings = checked_pairs(_pairs_in(dataset), options, named)
             notes += warnings
         elif is_path(dataset):
             cases = opened_dataset(as_path(dataset), options)
@@ -153,21 +147,25 @@ def add(
     ----------
     image, labels
         A scan and its labels, two lists of those, or two folders whose files pair up by name.
-        From a folder of `segment`'s, only the corrected and accepted results are taken.
+        A BIDS root or a DICOM export may be given as both. From a folder of `segment`'s,
+        only the corrected and accepted results are taken.
     name
         By default the image file's. Several scans take a list.
     subject
-        One for all, or a list. Atlases of one subject are never labelled from each other.
+        One for all, or a list; by default what a BIDS name states. Atlases of one subject are
+        never labelled from each other.
     overwrite
         Replace atlases of the same names.
     """
     folder = as_path(library)
     options = read_options(channel, series, same_grid, structures)
-    options = for_channels_of(read_manifest(folder).stored_atlases(folder), options)
+    manifest = read_manifest(folder)
+    options = for_channels_of(manifest.stored_atlases(folder), options)
     with working(threads, scheduler, progress):
-        additions, skipped = _additions(image, labels, name, subject, options)
+        additions, skipped = additions_for(image, labels, name, subject, options)
+        additions, remarks = in_library_numbering(additions, manifest.structures)
         changed, notes = add_atlases(folder, additions, options=options, overwrite=overwrite)
-    return summarise(folder, changed, (*skipped, *notes))
+    return summarise(folder, changed, (*skipped, *remarks, *notes))
 
 
 def remove(
@@ -180,7 +178,7 @@ def remove(
 ) -> LibraryInfo:
     """Remove an atlas from a library, and learn again."""
     with working(threads, scheduler, progress):
-        return summarise(as_path(library), remove_atlas(as_path(library), name))
+        return summarise(as_path(library), remove_atlas(as_path(library), str(name)))
 
 
 def rename(
@@ -194,7 +192,7 @@ def rename(
 ) -> LibraryInfo:
     """Give a structure, picked by its name or id, a new name. Nothing is learned again."""
     with working(threads, scheduler, progress):
-        return summarise(as_path(library), rename_structure(as_path(library), structure, name))
+        return summarise(as_path(library), rename_structure(as_path(library), structure, str(name)))
 
 
 def info(
@@ -232,36 +230,13 @@ def _unlabelled_requests(
     return requests
 
 
-def _additions(
-    images: Source, labels: Source, names: Names, subjects: Names, options: ReadOptions
-) -> tuple[list[Addition], list[str]]:
-    images, labels = as_source(images), as_source(labels)
-    notes: list[str] = []
-    if are_folders_of_cases(images, labels):
-        found, notes = additions_in(images, labels, options)
-    else:
-        scans, maps = (list(map(as_source, _as_list(each))) for each in (images, labels))
-        if len(scans) != len(maps) or not scans:
-            raise InputError(f"Give one label map for each scan, not {len(maps)} for {len(scans)}.")
-        if all(map(is_path, scans)):
-            defaults = [s.name for s in named_apart([ScanSource(name_of(p), p) for p in scans])]
-        elif names is None:
-            raise InputError("An image in memory has no name. Give the new atlas one with name=.")
-        else:
-            defaults = [""] * len(scans)
-        found = list(map(Addition, defaults, scans, maps, strict=True))
-    names = [each.name for each in found] if names is None else _as_list(names)
-    subjects = _as_list(subjects) * (len(found) if isinstance(subjects, str | None) else 1)
-    if not len(names) == len(subjects) == len(found):
-        raise InputError(f"There are {len(found)} scans. Give a name or subject for each, or none.")
-    if len({folded(checked_name(name)) for name in names}) < len(names):
-        raise InputError("Two of the new atlases have one name. Name them apart.")
-    named = zip(found, map(checked_name, names), subjects, strict=True)
-    return [replace(each, name=name, subject=subject) for each, name, subject in named], notes
-
-
-def _as_list(given: Any) -> list[Any]:
-    """A pair that starts with an array is one image, with its affine."""
-    if isinstance(given, list | tuple) and not (given and isinstance(given[0], np.ndarray)):
-        return list(given)
-    return [given]
+def _pairs_in(dataset: Mapping[str, tuple[Source, Source]]) -> dict[str, list[Source]]:
+    pairs = {
+        checked_name(name): list(map(as_source, as_list(pair))) for name, pair in dataset.items()
+    }
+    if len(pairs) < len(dataset):
+        raise InputError("Two atlases' names are the same once escaped. Name them apart.")
+    for name, pair in pairs.items():
+        if len(pair) != 2:
+            raise InputError(f"{name}: give a pair (image, labels).")
+    return pairs

@@ -10,6 +10,7 @@ lazy import nibabel
 
 from atlasweave.formats.files import listed, portable
 from atlasweave.formats.structures.choice import chosen_among
+from atlasweave.image.volumes import Structure
 from atlasweave.results.records import ScanRecord
 from atlasweave.results.tables import Row, long_table, wide_table
 from atlasweave.results.time_series import VolumeCurve, volume_curves
@@ -32,7 +33,7 @@ class Segmentation:
 
     @property
     def status(self) -> str:
-        """One of `labelled`, `up to date`, `corrected` and `refined`."""
+        """One of `labelled`, `up to date`, `accepted`, `corrected` and `refined`."""
         return self._result.status
 
     @property
@@ -55,19 +56,21 @@ class Segmentation:
 
     def mask(self, structure: str | int) -> np.ndarray:
         """Which voxels of `labels` belong to a structure, given its name or id."""
-        known = [measurement.structure for measurement in self.record.structures]
-        chosen, _ = chosen_among(known, [str(structure)])
-        if not (found := [each for each in chosen if each in known]):
-            raise InputError(f"There is no {structure}. It has {listed([s.name for s in known])}.")
-        return found[0].mask_in(self.labels)
+        return self._structure(structure).mask_in(self.labels)
 
-    def probability(self, label: int) -> np.ndarray:
-        """The probability of a label id at each voxel of `labels`."""
+    def probability(self, label: str | int) -> np.ndarray:
+        """A structure's probability at each voxel of `labels`, given its name or id."""
         if self._result.probability is None:
             raise InputError(f"{self.name} has no probabilities. Pass probabilities=True.")
-        if label not in (ids := [structure.id for structure in self.record.structures]):
-            raise InputError(f"There is no label {label}. The library has {ids}.")
-        return self._result.probability(label)
+        return self._result.probability(self._structure(label).id)
+
+    def _structure(self, name: str | int) -> Structure:
+        known = [measurement.structure for measurement in self.record.structures]
+        chosen, _ = chosen_among(known, [name if isinstance(name, str) else f"label_{name}"])
+        if not (found := [each for each in chosen if each in known]):
+            choices = listed([f"{each.id} ({each.name})" for each in known], 40)
+            raise InputError(f"There is no label {name}. {self.name} has {choices}.")
+        return found[0]
 
     @property
     def curves(self) -> dict[str, VolumeCurve]:
@@ -108,6 +111,11 @@ class Segmentations:
 
     def __iter__(self) -> Iterator[Segmentation]:
         return iter(self.results)
+
+    def __contains__(self, item: object) -> bool:
+        if isinstance(item, str):
+            return any(portable(result.name) == portable(item) for result in self.results)
+        return item in self.results
 
     def __getitem__(self, key: int | str) -> Segmentation:
         if isinstance(key, str):

@@ -113,7 +113,7 @@ def gathered_results(outcomes: list[Outcome], notes: list[str]) -> Segmentations
 
 
 def _extra_formats(formats: str | Iterable[str], folder: Path | None) -> tuple[str, ...]:
-    given = [formats] if isinstance(formats, str) else formats
+    given = [formats] if isinstance(formats, str) else formats or ()
     names = {name.strip().lower().lstrip(".") for text in given for name in text.split(",")}
     if unknown := sorted(names - {*FORMATS, *_ALWAYS_WRITTEN}):
         choices = ", ".join(("nifti", *FORMATS))

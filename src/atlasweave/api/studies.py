@@ -10,8 +10,11 @@ from atlasweave.api.common import (
     as_source,
     checked_seed,
     read_options,
+    structures_named,
     working,
 )
+from atlasweave.api.results import Segmentation
+from atlasweave.formats.labels.reading import NamedLabels
 from atlasweave.formats.scans import Source
 from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
 from atlasweave.runtime.execution import Scheduler
@@ -24,12 +27,12 @@ lazy from atlasweave.workflows.evaluate import evaluate as score
 
 
 def evaluate(
-    predicted: Source,
+    predicted: Source | Segmentation,
     truth: Source,
     output: PathLike | None = None,
     *,
     images: Source | None = None,
-    names: PathLike | None = None,
+    names: PathLike | Mapping[int, str] | None = None,
     structures: Structures = (),
     overwrite: bool = False,
     channel: int | None = None,
@@ -42,21 +45,26 @@ def evaluate(
 
     Parameters
     ----------
+    predicted
+        It may also be one result of `segment`.
     output
         A folder for the scores as CSV, JSON and HTML.
     images
         The scan, or the folder of scans, to draw the report's pictures on.
     names
-        A `dataset.json` or an ITK-SNAP label file that names the structures.
+        A `dataset.json` or an ITK-SNAP label file that names the structures, or names by id.
     structures
         The only ones to score.
     """
+    if isinstance(predicted, Segmentation):
+        own = tuple(measurement.structure for measurement in predicted.record.structures)
+        predicted = predicted.path or NamedLabels((predicted.labels, predicted.affine), own)
     with working(threads, None, progress):
         return score(
             as_source(predicted),
             as_source(truth),
             images=as_source(images),
-            names=as_source(names),
+            names=structures_named(names) if isinstance(names, Mapping) else as_source(names),
             options=read_options(channel, series, same_grid, structures),
             output=as_source(output),
             overwrite=overwrite,

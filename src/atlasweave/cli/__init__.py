@@ -2,17 +2,19 @@
 
 import atexit
 import gc
+import logging
 import os
 import signal
 import sys
 from types import FrameType
 
-from atlasweave.cli.printing import error, say_aside
+from atlasweave.cli.printing import WarningPrinter, error, say_aside
 from atlasweave.runtime.errors import InputError
 lazy from atlasweave.cli.commands import app
 lazy from atlasweave.cli.wildcards import expand_wildcards
 
 _INTERRUPTED = 130
+_WARNINGS = WarningPrinter()
 
 
 def main() -> None:
@@ -30,6 +32,7 @@ def main() -> None:
 
 def run(arguments: list[str]) -> int:
     """Run a command line, and return its exit status."""
+    logging.getLogger("atlasweave").addHandler(_WARNINGS)
     try:
         app(expand_wildcards(app, arguments), prog_name="atlasweave")
     except SystemExit as ending:

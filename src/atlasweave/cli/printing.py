@@ -1,5 +1,6 @@
 """Messages and tables as plain, unwrapped text. Results go to stdout, all else to stderr."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterable, Sequence
@@ -46,3 +47,8 @@ def counted(count: int, noun: str, plural: str = "") -> str:
 def _harmless(text: str) -> str:
     """Names from files must not steer the terminal."""
     return _CONTROL.sub("?", text)
+
+
+class WarningPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        warn([record.getMessage()])

@@ -25,7 +25,7 @@ from atlasweave.formats.files import (
     require_existing,
     volume_files,
 )
-from atlasweave.formats.finding import find_scans, split_channel
+from atlasweave.formats.finding import scans_in_folder, split_channel
 from atlasweave.formats.scans import ReadOptions, Source
 
 
@@ -58,8 +58,11 @@ def find_pairs(
         if images is not None and len(pairs) > 1:
             raise Refusal(folder or "images", "is one scan for several pairs", "Give their folder")
         return [replace(pair, image=images) for pair in pairs], notes
-    found = find_scans([folder], replace(options, channel=options.channel or 0))
-    scans = {key: scan.path for scan in found for key in _keys(scan.name)}
+    found = scans_in_folder(folder, options)
+    # A case's name finds the channel that was picked, or else its first.
+    ranked = sorted(found, key=lambda scan: split_channel(scan.name)[1] != options.channel)
+    scans = {_keys(scan.name)[1]: scan.path for scan in reversed(ranked)}
+    scans |= {folded(scan.name): scan.path for scan in found}
     if len(found) == len(pairs) == 1:
         return [replace(pairs[0], image=found[0].path)], notes
     pairs = [replace(pair, image=scans.get(folded(pair.name))) for pair in pairs]

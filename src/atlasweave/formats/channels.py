@@ -11,15 +11,20 @@ from atlasweave.formats.bids.images import channel_files, is_a_suffix, kinds_in
 from atlasweave.formats.bids.names import BidsFile
 from atlasweave.formats.files import VOLUME_ENDINGS, Refusal, ending_of, listed, stem_of
 from atlasweave.formats.finding import split_channel
-from atlasweave.formats.scans import LoadedScan, ReadOptions, Source, open_volume, read_stored
+from atlasweave.formats.scans import (
+    MAX_CHANNELS,
+    LoadedScan,
+    ReadOptions,
+    Source,
+    open_volume,
+    read_stored,
+)
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import LabelMap, Scan, Volume
 lazy from atlasweave.alignment.rigid import motion_between
 lazy from atlasweave.image.resample import Warp, warp_labels, warp_scan
 
-MAX_CHANNELS = 9
-"""More are taken for time points or diffusion directions."""
 _LEAST_SHARED_VIEW = 0.05
 
 
@@ -78,7 +83,7 @@ def _files_of(source: Source, name: str, count: int, options: ReadOptions) -> li
         path = source if isinstance(source, Path) else Path(source)
         kinds = kinds_in(options.series) or options.channels
         if split_channel(stem_of(path))[1] is not None:
-            files = _numbered_files(path)
+            files = numbered_files(path)
         elif (file := BidsFile.of(path)) and all(kinds):
             files = channel_files(file, kinds)
     if len(files) != wanted:
@@ -92,7 +97,7 @@ def _files_of(source: Source, name: str, count: int, options: ReadOptions) -> li
     return files
 
 
-def _numbered_files(path: Path) -> list[Path]:
+def numbered_files(path: Path) -> list[Path]:
     """`x_0000`, `x_0001` and so on, up to the first that is missing."""
     case, files = split_channel(stem_of(path))[0], []
     endings = path.name[len(stem_of(path)) :], *VOLUME_ENDINGS[: None if ending_of(path) else 0]

@@ -173,9 +173,16 @@ def listed(names: list[str], most: int = 8) -> str:
 
 
 def read_json(path: Path) -> dict:
+    def without_repeats(pairs: list[tuple[str, object]]) -> dict:
+        result = dict(pairs)
+        for key, value in pairs:
+            if result[key] is not value and result[key] != value:
+                raise Refusal(path, f'has the key "{key}" twice', "Join the two, or remove one")
+        return result
+
     with reading(path, "a JSON object"):
         try:
-            return dict(json.loads(path.read_bytes()).items())
+            return dict(json.loads(path.read_bytes(), object_pairs_hook=without_repeats).items())
         except json.JSONDecodeError as error:
             problem = f"not valid JSON at line {error.lineno} ({error.msg})"
             raise Refusal(path, problem, "Correct that line") from None

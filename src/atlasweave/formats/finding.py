@@ -20,6 +20,7 @@ from atlasweave.formats.files import (
     folded,
     is_dicom,
     listed,
+    log_warning,
     name_of,
     portable,
     report_other_images,
@@ -29,10 +30,12 @@ from atlasweave.formats.files import (
 from atlasweave.formats.scans import (
     DEFAULTS,
     FORMATS_HINT,
+    MAX_CHANNELS,
     ReadOptions,
     count_channels,
     open_volume,
 )
+from atlasweave.image.grid import Grid
 lazy from atlasweave.formats.dicom.files import holds_images
 
 
@@ -52,23 +55,28 @@ def find_scans(
     """
     found: dict[Path, ScanSource] = {}
     for path in map(require_existing, map(located, paths)):
-        if path.is_dir() and is_bids(path):
-            files = scans_in(path, options.series, options.channels)
-            scans = [ScanSource(name_of(file), file) for file in files]
-        elif path.is_dir():
-            report_other_images(path)
-            files = volume_files(path)
-            files = files if len(options.channels) > 1 else _one_channel(files, options)
-            scans = [ScanSource(name_of(file), file) for file in files] + list(series_below(path))
-        else:
-            scans = [ScanSource(name_of(path), path)]
-        if not scans:
-            problem = "holds no scans (its subfolders are searched only for DICOM)"
-            raise Refusal(path, problem, f"{FORMATS_HINT}, or the folder that holds the scans")
+        scans = (
+            scans_in_folder(path, options) if path.is_dir() else [ScanSource(name_of(path), path)]
+        )
+        if len(options.channels) < 2:
+            scans = _one_channel(scans, options.channel)
         for scan in scans:
             found.setdefault(scan.path.absolute(), scan)
     scans = list(found.values())
     return named_apart(_joined_channels(scans, options) if len(options.channels) > 1 else scans)
+
+
+def scans_in_folder(folder: Path, options: ReadOptions) -> list[ScanSource]:
+    """Its volume files and DICOM series, with an entry for each numbered channel."""
+    if is_bids(folder):
+        files, series = scans_in(folder, options.series, options.channels), []
+    else:
+        report_other_images(folder)
+        files, series = volume_files(folder), list(series_below(folder))
+    if not (files or series):
+        problem = "holds no scans (its subfolders are searched only for DICOM)"
+        raise Refusal(folder, problem, f"{FORMATS_HINT}, or the folder that holds the scans")
+    return [ScanSource(name_of(file), file) for file in files] + series
 
 
 def _joined_channels(scans: list[ScanSource], options: ReadOptions) -> list[ScanSource]:
@@ -87,30 +95,44 @@ def _joined_channels(scans: list[ScanSource], options: ReadOptions) -> list[Scan
     return list(joined.values())
 
 
-def _one_channel(files: list[Path], options: ReadOptions) -> list[Path]:
-    """Numbered files are one scan's channels only if they are few, from 0, and share a grid."""
-    groups: dict[str, dict[int, Path]] = defaultdict(dict)
-    for file in files:
-        case, channel = split_channel(name_of(file))
-        if channel is not None:
-            groups[case][channel] = file
-    dropped: set[Path] = set()
-    for group in groups.values():
-        if 1 < len(group) < 10 and max(group) == len(group) - 1 and _share_a_grid(group.values()):
-            if options.channel not in group:
-                names = listed([file.name for file in group.values()])
-                fix = "Pick one with --channel or, if they are separate scans, name each file"
-                raise Refusal(group[0].parent, f"{names} look like channels of one scan", fix)
-            dropped |= {file for channel, file in group.items() if channel != options.channel}
-    return [file for file in files if file not in dropped]
+def _one_channel(scans: list[ScanSource], choice: int | None) -> list[ScanSource]:
+    """Of each scan's numbered channels, only the chosen one. Without a choice they are refused."""
+    numbered: dict[str, dict[int, Path]] = defaultdict(dict)
+    for scan in scans:
+        case, number = split_channel(scan.name)
+        if number is not None:
+            numbered[case][number] = scan.path
+    groups = [group for group in numbered.values() if max(group) < MAX_CHANNELS]
+    channels = [group for group in groups if _are_channels(group, choice)]
+    if channels and not any(choice in group for group in channels):
+        first = channels[0]
+        problem = f"{listed([path.name for path in first.values()])} look like channels of one scan"
+        fix = "Pick one with --channel or, if they are separate scans, name each file"
+        raise Refusal(first[0].parent, problem, fix)
+    if not channels:
+        return scans
+    groups = [group for group in groups if all(count_channels(p) < 2 for p in group.values())]
+    if lacking := [p.name for group in groups if choice not in group for p in group.values()]:
+        log_warning(f"Skipped {listed(lacking)}, for lack of a channel {choice}.")
+    dropped = {path for group in groups for number, path in group.items() if number != choice}
+    return [scan for scan in scans if scan.path not in dropped]
 
 
-def _share_a_grid(files: Iterable[Path]) -> bool:
-    try:
-        first, *others = (open_volume(file).grid for file in files)
-    except Refusal:  # reported when that scan's turn comes
+def _are_channels(group: dict[int, Path], choice: int | None) -> bool:
+    """Numbered 3D images from 0. Unless one was asked for, only a shared grid shows it."""
+    if len(group) < 2 or max(group) >= len(group):
         return False
-    return all(g.shape == first.shape and np.allclose(g.affine, first.affine) for g in others)
+    try:
+        first, *others = volumes = [open_volume(path) for path in group.values()]
+    except Refusal:  # reported when that scan's turn comes
+        return choice is not None
+    return all(volume.channels == 1 for volume in volumes) and (
+        choice is not None or all(_share_a_grid(first.grid, other.grid) for other in others)
+    )
+
+
+def _share_a_grid(first: Grid, second: Grid) -> bool:
+    return first.shape == second.shape and np.allclose(first.affine, second.affine, atol=1e-3)
 
 
 def series_below(top: Path) -> Iterator[ScanSource]:

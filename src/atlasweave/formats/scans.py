@@ -32,6 +32,8 @@ lazy from atlasweave.formats.readers.nifti import open_nibabel
 Source = Any
 """A path, a DICOM series folder, a nibabel or SimpleITK image, or (array, RAS mm affine)."""
 
+MAX_CHANNELS = 9
+"""More are taken for time points or diffusion directions."""
 FORMATS_HINT = "Give a NIfTI, NRRD, MHA, MGZ, MINC or TIFF file, or a DICOM series folder"
 _LARGEST_OFFSET = 256
 """In ranges of a scan's values. Further from 0, float32 keeps under 16 bits of their contrast."""

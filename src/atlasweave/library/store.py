@@ -149,11 +149,12 @@ def publish(
         mirror=mirror,
         is_chosen=is_chosen,
     )
+    decoded(text := encoded(manifest), Manifest)  # never write what could not be read again
     mark_as_used(library)
     mark_as_unused({atlas.folder for atlas in earlier} - {a.folder for a in library.atlases})
     _set_aside_damaged_manifest(folder)
     with published(folder / MANIFEST) as draft:
-        draft.write_bytes(encoded(manifest))
+        draft.write_bytes(text)
     stores = folder / ATLASES, folder / _LEARNED
     atlas_folders = [atlas.folder for atlas in library.atlases]
     unfinished = unfinished_in(

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.files import listed
-from atlasweave.formats.structures.lists import structures_for
+from atlasweave.formats.structures.lists import is_named
 from atlasweave.formats.structures.names import undecorated
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
@@ -98,9 +98,9 @@ class Predecessor:
         earlier = {structure.id: structure for structure in self.structures}
         result = []
         for new in structures:
-            old, (unnamed,) = earlier.get(new.id, new), structures_for([new.id])
+            old = earlier.get(new.id, new)
             is_alias = undecorated(new.name) in map(undecorated, old.aliases)
-            if is_alias or new.name in (old.name, unnamed.name):
+            if is_alias or new.name == old.name or not is_named(new):
                 aliases = tuple(
                     a for a in dict.fromkeys(old.aliases + new.aliases) if a != old.name
                 )

@@ -1,16 +1,21 @@
 """From what `add` was given to a list of named pairs."""
 
 from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from itertools import islice
 from pathlib import Path
 
-from atlasweave.formats.datasets.descriptions import description_in
+from atlasweave.formats.archives import located
+from atlasweave.formats.bids.cases import cases_in_bids
+from atlasweave.formats.bids.images import is_bids
+from atlasweave.formats.bids.label_names import described_structures
 from atlasweave.formats.datasets.layouts import cases_in_folders
-from atlasweave.formats.datasets.structure_lists import declaration_in
-from atlasweave.formats.files import Refusal, listed, name_of, volume_files
+from atlasweave.formats.datasets.problems import Problem, warnings_among
+from atlasweave.formats.datasets.structure_lists import first_declaration
+from atlasweave.formats.files import Refusal, entries, is_dicom, listed, name_of, volume_files
 from atlasweave.formats.finding import find_scans, series_below
+from atlasweave.formats.labels.numbering import in_numbering_of
 from atlasweave.formats.scans import ReadOptions, Source
 from atlasweave.formats.structures.lists import ignore_id, structures_having
 from atlasweave.formats.structures.overlaps import combinations_of
@@ -20,8 +25,8 @@ from atlasweave.results.corrections import edited_files, with_resaved
 from atlasweave.results.records import read_record
 from atlasweave.results.scan_files import scan_group
 from atlasweave.results.verdicts import review_of
-from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import file_hash
+lazy from atlasweave.formats.datasets.exports import cases_in_export
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,16 +35,8 @@ class Addition:
     image: Source
     labels: Source
     subject: str | None = None
-
-    @property
-    def ignored(self) -> tuple[Structure, ...]:
-        """The `ignore` label, if the label map lies in a data set that declares one."""
-        declared: tuple[Structure, ...] = ()
-        if isinstance(self.labels, Path):
-            with suppress(Refusal, OSError):
-                if description_in(folder := self.labels.absolute().parent.parent):
-                    declared = declaration_in(folder).structures
-        return tuple(each for each in declared if each.id == ignore_id(declared))
+    ignored: tuple[Structure, ...] = ()
+    """The `ignore` label, if the label map lies in a data set that declares one."""
 
     def with_result_structures(self, known: tuple[Structure, ...]) -> tuple[Structure, ...]:
         """If the label map is a corrected result, only its record explains its new values."""
@@ -56,24 +53,57 @@ class Addition:
 
 def are_folders_of_cases(images: Source, labels: Source) -> bool:
     """A folder may also be one DICOM series, with a folder of its masks."""
-    if not all(isinstance(each, Path) and each.is_dir() for each in (images, labels)):
+    if not all(isinstance(each, Path) and located(each).is_dir() for each in (images, labels)):
         return False
-    if volume_files(images) or (labels / CHECKSUMS).is_dir():
+    images = located(images)
+    if volume_files(images) or (labels / CHECKSUMS).is_dir() or is_bids(images):
         return True
+    if images.resolve() == labels.resolve():
+        return not any(map(is_dicom, entries(images)))
     return len(list(islice(series_below(images), 2))) > 1
 
 
 def additions_in(
     images: Path, labels: Path, options: ReadOptions
-) -> tuple[Sequence[Addition], list[str]]:
-    """The pairs in two folders, and warnings."""
+) -> tuple[Sequence[Addition], Sequence[str]]:
+    """The pairs in two folders, and warnings. A BIDS root or an export may be given as both."""
     if (labels / CHECKSUMS).is_dir():
         return _checked_results(images, labels, options)
-    refusals: list[Refusal] = []
-    cases = cases_in_folders(images, labels, options, refusals)
-    if refusals:
-        raise InputError("\n".join(map(str, refusals)))
-    return [Addition(case.name, case.image, case.labels) for case in cases], []
+    problems: list[Problem] = []
+    images, labels = located(images), located(labels)
+    if is_bids(images):
+        kinds = ",".join(options.channels) if all(options.channels) else None
+        cases = cases_in_bids(
+            labels, replace(options, series=options.series or kinds), problems, images
+        )
+    elif images.resolve() == labels.resolve():
+        cases = cases_in_export(images, problems)
+    else:
+        cases = cases_in_folders(images, labels, options, problems)
+    notes = warnings_among(problems)
+    if not cases:
+        fix = " ".join([*notes, "Give a folder of scans, and another of their label maps"])
+        raise Refusal(labels, "holds no labels for those scans", fix)
+    return [Addition(case.name, case.image, case.labels, case.subject) for case in cases], notes
+
+
+def in_library_numbering(
+    additions: Sequence[Addition], known: Sequence[Structure]
+) -> tuple[list[Addition], list[str]]:
+    """Go by what is declared beside each label map: its names, and its `ignore` label."""
+    declaration_for, result, notes = cache(first_declaration), [], []
+    for addition in additions:
+        if isinstance(path := addition.labels, Path):
+            declared, unread = declaration_for(
+                path.absolute().parents[:2], described_structures([path])
+            )
+            own = declared.structures
+            labels, remarks = in_numbering_of(known, path, own)
+            ignored = tuple(each for each in own if each.id == ignore_id(own) and labels is path)
+            addition = replace(addition, labels=labels, ignored=ignored)
+            notes += unread + remarks
+        result.append(addition)
+    return result, list(dict.fromkeys(notes))
 
 
 def _checked_results(

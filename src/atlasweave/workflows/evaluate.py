@@ -1,5 +1,6 @@
 """Scores of predicted labels against the truth, from files, folders or memory."""
 
+from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -15,6 +16,7 @@ from atlasweave.formats.labels.sparse import drawn_part, where_annotated
 from atlasweave.formats.oriented import states_orientation
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source, open_volume, read_scan
 from atlasweave.formats.structures.lists import by_value, structures_for
+from atlasweave.image.volumes import Structure
 from atlasweave.report.outputs import EVALUATION, write_evaluation
 from atlasweave.report.overlay import overlay_jpeg
 from atlasweave.results.folder import publishing
@@ -34,7 +36,7 @@ def evaluate(
     truth: Source,
     *,
     images: Source = None,
-    names: Path | None = None,
+    names: Path | Sequence[Structure] | None = None,
     options: ReadOptions = DEFAULTS,
     output: Path | None = None,
     overwrite: bool = False,
@@ -50,7 +52,8 @@ def evaluate(
     notes += reasons
     left_out = tuple(sorted(pair.name for pair in {*found} - {*pairs}))
     pairs = [frame for pair in pairs for frame in _frames_of(pair, options)]
-    naming = find_structures(pairs, names, truth, options.structures)
+    naming, pairs, remarks = find_structures(pairs, names, truth, options.structures)
+    notes += remarks
     known, options = naming.known, replace(options, structures=())
     if naming.left_out:
         unlisted = listed([structure.name for structure in naming.left_out], 40)
@@ -114,7 +117,7 @@ def _scored(
     structures = first.structures or naming.predicted, second.structures or known
     part = drawn_part(truth, known)
     predicted, truth = where_annotated(predicted, part.annotated), part.labels
-    notes = *notes, *(f"The truth of {pair.name} {note}." for note in part.notes)
+    notes = *notes, *(f"the truth {note}" for note in part.notes)
     scan = image.scan if image else None
     scores = [s for s in score_labels(predicted, truth, *structures) if naming.counts(s.id)]
     picture = b""

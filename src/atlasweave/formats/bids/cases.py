@@ -1,26 +1,23 @@
 """A BIDS data set's scans, with labels in a folder of derivatives or among the images."""
 
-import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from atlasweave.formats.bids.images import (
-    files_of,
     images_of,
     kinds_in,
+    label_files_of,
     partner,
     sessions_in,
     structural,
 )
 from atlasweave.formats.bids.names import BidsFile, subject_and_session
 from atlasweave.formats.datasets.layouts import Case
-from atlasweave.formats.files import Refusal, entries, listed, name_of, one_line
+from atlasweave.formats.datasets.problems import Problem, collecting, warning
+from atlasweave.formats.files import Refusal, entries, listed, name_of, volume_files
 from atlasweave.formats.scans import ReadOptions, open_volume
-from atlasweave.formats.structures.colours import as_colour
-from atlasweave.formats.tables import read_csv
-from atlasweave.image.volumes import Structure
 
 _DERIVATIVES = "derivatives"
 _OWN_SPACES = ("orig", "native", "individual", "scanner", "anat")
@@ -29,21 +26,20 @@ type _Labelled = tuple[BidsFile, Path, list[BidsFile]]
 """A label file, the path that reads as all of its case's labels, and its session's images."""
 
 
-def cases_in_bids(folder: Path, options: ReadOptions, refusals: list[Refusal]) -> list[Case]:
-    """The labelled scans of a root, or of one of its folders of derivatives."""
-    root, derived = _root_and_labels(folder)
+def cases_in_bids(
+    folder: Path, options: ReadOptions, problems: list[Problem], root: Path | None = None
+) -> list[Case]:
+    """The labelled scans of a root, or of a folder of derivatives, whose `root` may be stated."""
+    own_root, derived = _root_and_labels(folder)
     labelled: list[_Labelled] = []
     for session in sessions_in(derived):
-        raw = root / session.relative_to(derived)
+        raw = (root or own_root) / session.relative_to(derived)
         images = images_of(raw) if raw.is_dir() else []
-        try:
-            labelled += [(*each, images) for each in _labels_of(session, images)]
-        except Refusal as refusal:
-            refusals.append(refusal)
-    kinds = kinds_in(options.series) or _shared_kinds(labelled)
-    if labelled and not kinds:
-        problem = "its labelled sessions have no kind of structural image in common"
-        raise Refusal(folder, problem, "Name one with --series, such as --series T1w")
+        with collecting(problems):
+            labelled += [(*each, images) for each in _labels_of(session, images, problems)]
+    if not labelled:
+        return []
+    kinds = kinds_in(options.series) or _shared_kinds(folder, labelled, problems)
     if options.channel is not None and len(kinds) > 1:
         if not 0 <= options.channel < len(kinds):
             fix = f"Pick one with --channel 0 to {len(kinds) - 1}"
@@ -51,45 +47,16 @@ def cases_in_bids(folder: Path, options: ReadOptions, refusals: list[Refusal]) -
         kinds = (kinds[options.channel],)
     cases: dict[Path, Case] = {}
     for file, labels, images in labelled:
-        try:
+        with collecting(problems):
             first = partner(file, kinds[0], images)
             for kind in kinds[1:]:
                 partner(first, kind, images)
-            if first.path in cases:
-                problem = f"it and {cases[first.path].labels} are label maps of one scan"
+            if (image := first.path) in cases:
+                problem = f"it and {cases[image].labels} are label maps of one scan"
                 raise Refusal(labels, problem, "Keep one, or list the pairs in a CSV")
-        except Refusal as refusal:
-            refusals.append(refusal)
-            continue
-        subject, _ = subject_and_session(first.path.name)
-        cases[first.path] = Case(name_of(first.path), first.path, labels, subject, channels=kinds)
+            subject, _ = subject_and_session(image.name)
+            cases[image] = Case(name_of(image), image, labels, subject, channels=kinds)
     return sorted(cases.values(), key=lambda case: case.name)
-
-
-def described_structures(labels: Path) -> tuple[Structure, ...]:
-    """Those in the nearest `dseg.tsv` that applies to a label file."""
-    if not (file := BidsFile.of(labels)):
-        return ()
-    mine = {*(f"{key}-{value}" for key, value in file.entities.items()), *file.suffixes}
-    depth = 4 if "ses" in file.entities else 3
-    for folder in labels.absolute().parents[:depth]:
-        for path in sorted(folder.glob("*dseg.tsv"), key=lambda path: -len(path.name)):
-            if mine.issuperset(path.stem.split("_")[:-1]):
-                return _read_lookup_table(path)
-    return ()
-
-
-def _read_lookup_table(path: Path) -> tuple[Structure, ...]:
-    columns = {"index": (), "name": (), "color": ()}
-    structures = []
-    for row in read_csv(path, columns, required=("index", "name")):
-        if (label := row.number("index")) < 0 or not label.is_integer():
-            raise Refusal(path, f"line {row.line} has the index {label:g}", "Give a whole number")
-        code = re.fullmatch(r"#([\da-fA-F]{6})", row.cells.get("color", ""))
-        colour = as_colour(bytes.fromhex(code[1])) if code else None
-        if label and (name := one_line(row.cells["name"])) not in ("", "n/a"):
-            structures.append(Structure(int(label), name, colour))
-    return tuple(structures)
 
 
 def _root_and_labels(folder: Path) -> tuple[Path, Path]:
@@ -99,11 +66,7 @@ def _root_and_labels(folder: Path) -> tuple[Path, Path]:
     inner = entries(folder / _DERIVATIVES) if (folder / _DERIVATIVES).is_dir() else []
     places = [folder, *[folder / _DERIVATIVES] * bool(inner)]
     places += [path for path in inner if path.is_dir() and not path.name.startswith("sub-")]
-    found = [
-        place
-        for place in places
-        if any(file.is_labels for session in sessions_in(place) for file in files_of(session))
-    ]
+    found = [place for place in places if any(map(label_files_of, sessions_in(place)))]
     if len(found) > 1:
         problem = f"has labels in several folders: {listed([str(place) for place in found])}"
         raise Refusal(folder, problem, "Give the one that counts as the data set")
@@ -117,12 +80,17 @@ def _has_images(folder: Path) -> bool:
     return any(images_of(session) for session in sessions_in(folder))
 
 
-def _labels_of(session: Path, images: Sequence[BidsFile]) -> list[tuple[BidsFile, Path]]:
+def _labels_of(
+    session: Path, images: Sequence[BidsFile], problems: list[Problem]
+) -> list[tuple[BidsFile, Path]]:
     """Label maps go before masks. Those in a template's space do not fit the images."""
     spaces = {*_OWN_SPACES, *(image.suffix for image in images)}
     spaces |= {image.entities["space"] for image in images if "space" in image.entities}
-    everything = files_of(session)
-    files = [f for f in everything if f.is_labels and f.entities.get("space", "orig") in spaces]
+    everything = label_files_of(session)
+    files = [file for file in everything if file.entities.get("space", "orig") in spaces]
+    if everything and not files:
+        problem = "skipped, as none of its session's images lies in that space"
+        problems.append(warning(everything[0].path, problem, "Save it in its scan's own space"))
     if whole := [file for file in files if file.suffix == "dseg" and "label" not in file.entities]:
         return [(file, file.path) for file in whole]
     by_folder = defaultdict(list)
@@ -131,18 +99,22 @@ def _labels_of(session: Path, images: Sequence[BidsFile]) -> list[tuple[BidsFile
     found = []
     for folder, masks in by_folder.items():
         names = {mask.entities.get("label") for mask in masks}
-        is_alone = len(masks) == sum(file.path.parent == folder for file in everything)
-        if None not in names and len(names) == len(masks) and is_alone:
+        are_all = len(masks) == sum(file.path.parent == folder for file in everything)
+        # A lone file among the images keeps its values, of which it may have several.
+        are_binary = len(masks) > 1 or len(volume_files(folder)) == 1
+        if None not in names and len(names) == len(masks) and are_all and are_binary:
             found.append((masks[0], folder))
         elif len(names) > 1:
-            problem = "holds masks of several structures among other images or runs"
+            problem = "holds masks of several structures among those of other runs or spaces"
             raise Refusal(folder, problem, "Keep one scan's masks in it, or save one dseg file")
         else:
             found += [(mask, mask.path) for mask in masks]
     return found
 
 
-def _shared_kinds(labelled: Sequence[_Labelled]) -> tuple[str, ...]:
+def _shared_kinds(
+    folder: Path, labelled: Sequence[_Labelled], problems: list[Problem]
+) -> tuple[str, ...]:
     """The suffixes that every case has, led by the one that the labels were drawn on."""
     cases: Counter[str] = Counter()
     drawn_on: Counter[str] = Counter()
@@ -156,6 +128,17 @@ def _shared_kinds(labelled: Sequence[_Labelled]) -> tuple[str, ...]:
     with_images = sum(bool(images) for _, _, images in labelled)
     # A suffix that no case can tell apart, as that of several echoes, is not among these.
     shared = [suffix for suffix in drawn_on if cases[suffix] == with_images]
+    if not shared:
+        problem = "its labelled sessions have no kind of structural image in common"
+        raise Refusal(folder, problem, "Name one with --series, such as --series T1w")
+    for suffix in sorted(s for s in drawn_on if with_images / 2 <= cases[s] < with_images):
+        lacking = [
+            file.path.name
+            for file, _, images in labelled
+            if images and not any(image.suffix == suffix for image in structural(images))
+        ]
+        problem = f"{suffix} is not used, as there is none for {listed(lacking)}"
+        problems.append(warning(folder, problem, "Add it, or name the channels with --series"))
     return tuple(sorted(shared, key=lambda s: (-drawn_on[s], s.casefold() not in ("t1w", "ct"), s)))
 
 

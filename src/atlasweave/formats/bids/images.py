@@ -24,6 +24,12 @@ def files_of(session: Path) -> list[BidsFile]:
     return list(filter(None, map(BidsFile.of, paths)))
 
 
+def label_files_of(session: Path) -> list[BidsFile]:
+    """People often save these directly in the session's folder."""
+    files = *filter(None, map(BidsFile.of, entries(session))), *files_of(session)
+    return [file for file in files if file.is_labels]
+
+
 def images_of(session: Path) -> list[BidsFile]:
     return [file for file in files_of(session) if file.is_image]
 
@@ -52,6 +58,9 @@ def scans_in(folder: Path, series: str | None, channels: Sequence[str]) -> list[
     kinds = kinds_in(series) or tuple(channels)
     if not kinds:
         return [image.path for image in structural(images)]
+    if channels and len(kinds) != len(channels):
+        problem = f"--series names {len(kinds)} of its kinds, but the library has {len(channels)}"
+        raise Refusal(folder, problem, "Give one suffix for each of the library's channels")
     if not any(image.is_kind(kind) for kind in kinds for image in images):
         if series or len(kinds) > 1 or len(present) != 1 or is_a_suffix(kinds[0]):
             problem = f"has {listed(present) or 'no structural'} images, and none is known to fit"

@@ -12,10 +12,12 @@ from pathlib import Path
 import numpy as np
 
 from atlasweave.formats.archives import located
-from atlasweave.formats.bids.cases import described_structures
+from atlasweave.formats.bids.label_names import described_structures
 from atlasweave.formats.channels import read_channels
 from atlasweave.formats.datasets.descriptions import modality_named, stated_channels
-from atlasweave.formats.datasets.layouts import Case, cases_in_folder, cases_in_table
+from atlasweave.formats.datasets.layouts import Case, cases_in_folder
+from atlasweave.formats.datasets.pair_tables import cases_in_table
+from atlasweave.formats.datasets.problems import Problem, collecting, error, warnings_among
 from atlasweave.formats.datasets.structure_lists import Declaration, declaration_in
 from atlasweave.formats.files import Refusal, ending_of, require_existing
 from atlasweave.formats.labels.reading import LoadedLabels, label_ids, named_structures, read_labels
@@ -39,7 +41,6 @@ from atlasweave.formats.structures.overlaps import (
     with_combinations,
 )
 from atlasweave.image.volumes import LabelMap, Scan, Structure
-from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.progress import tracked_map
 
 
@@ -59,6 +60,8 @@ class Dataset:
     """Whether ids without a name are left out too."""
     names_by_case: Mapping[str, frozenset[str]] = field(default_factory=dict)
     """The structures of each case whose label file names them."""
+    problems: tuple[Problem, ...] = ()
+    """Those that were found in pairing its files."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,38 +80,29 @@ class LoadedCase:
 
 def open_dataset(path: str | os.PathLike, options: ReadOptions = DEFAULTS) -> Dataset:
     """Pair the scans with their labels. Only labels that may overlap are read."""
-    dataset, refusals = survey_dataset(Path(path), options)
-    if refusals:
-        raise InputError("\n".join(map(str, refusals)))
+    dataset = survey_dataset(Path(path), options)
+    warnings_among(dataset.problems)
     return _with_overlaps(dataset, options)
 
 
-def survey_dataset(path: Path, options: ReadOptions) -> tuple[Dataset, list[Refusal]]:
-    """The cases that can be paired, and a refusal for each file that cannot."""
-    refusals: list[Refusal] = []
+def survey_dataset(path: Path, options: ReadOptions) -> Dataset:
+    """The cases that can be paired, and an error for each file that cannot."""
+    problems: list[Problem] = []
     path = require_existing(located(path))
     if path.name.lower() == "dataset.json":
         path = path.parent
     folder = path if path.is_dir() else path.parent
-    cases = (
-        cases_in_folder(path, options, refusals)
-        if path.is_dir()
-        else cases_in_table(path, refusals)
-    )
-    if not (cases or refusals):
-        raise Refusal(path, "holds no labelled scans", "Add scans and their label maps")
+    cases = (cases_in_folder if path.is_dir() else cases_in_table)(path, options, problems)
+    if not (cases or any(problem.severity == "error" for problem in problems)):
+        problems.append(error(path, "holds no labelled scans", "Add scans and their label maps"))
     declaration, names = Declaration(), tuple[str, ...]()
-    try:
-        declaration = declaration_in(folder, described_structures(cases[0].labels) if cases else ())
+    with collecting(problems):
+        declaration = declaration_in(folder, described_structures(case.labels for case in cases))
         names = stated_channels(folder, options.channel)
-    except Refusal as refusal:
-        refusals.append(refusal)
     dataset = _with_structures(Dataset(path, tuple(cases), channel_names=names), declaration)
-    try:
+    with collecting(problems):
         dataset = _with_choice(dataset, declaration, options.structures)
-    except Refusal as refusal:
-        refusals.append(refusal)
-    return dataset, refusals
+    return replace(dataset, problems=tuple(problems))
 
 
 def _with_structures(dataset: Dataset, declaration: Declaration) -> Dataset:

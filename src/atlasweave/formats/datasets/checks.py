@@ -4,7 +4,6 @@ import hashlib
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
 
 import numpy as np
 
@@ -18,6 +17,7 @@ from atlasweave.formats.datasets.cases import (
     survey_dataset,
 )
 from atlasweave.formats.datasets.lookalikes import lookalikes
+from atlasweave.formats.datasets.problems import Problem, collecting, error, warning
 from atlasweave.formats.datasets.structure_lists import write_draft
 from atlasweave.formats.files import Refusal, listed
 from atlasweave.formats.labels.reading import MAX_IDS, label_ids
@@ -26,18 +26,6 @@ from atlasweave.formats.structures.lists import ignore_id, structures_for, struc
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import Scan
 from atlasweave.runtime.progress import tracked_map
-
-
-@dataclass(frozen=True)
-class Problem:
-    severity: Literal["error", "warning"]
-    """An error stops a build."""
-    file: str
-    problem: str
-    fix: str
-
-    def __str__(self) -> str:
-        return f"{self.file}: {self.problem}. {self.fix}."
 
 
 @dataclass
@@ -61,31 +49,32 @@ def fingerprint(scan: Scan) -> str:
 
 
 def check_dataset(
-    dataset: Dataset | str | os.PathLike, options: ReadOptions = DEFAULTS, draft: Path | None = None
+    path: str | os.PathLike, options: ReadOptions = DEFAULTS, draft: Path | None = None
 ) -> list[Problem]:
     """Read every case, and list the errors and then the warnings.
 
     `draft` becomes a `dataset.json` to edit, with all structures and the likely aliases.
     """
-    refusals: list[Refusal] = []
-    if not isinstance(dataset, Dataset):
-        try:
-            dataset, refusals = survey_dataset(Path(dataset), options)
-        except Refusal as refusal:
-            return [_error(refusal)]
+    if draft and draft.exists():
+        raise Refusal(draft, "exists, and was left alone", "Name a new file with -o")
+    problems: list[Problem] = []
+    dataset = None
+    with collecting(problems):
+        dataset = survey_dataset(Path(path), options)
+    if dataset is None:
+        return problems
     findings = tracked_map("Checking", lambda c: examine(dataset, options, c)[0], dataset.cases)
-    problems = [*map(_error, refusals), *problems_in(dataset, findings)]
     if draft:
         ids = {s.id for s in dataset.structures}.union(*(found.ids for found in findings))
         names = [structure.name for structure in structures_for(sorted(ids), dataset.structures)]
         folder = dataset.path if dataset.path.is_dir() else dataset.path.parent
         write_draft(draft, folder, names, _lookalikes(dataset))
-    return problems
+    return problems_in(dataset, findings)
 
 
 def problems_in(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     """Those of each case and those between cases, errors first."""
-    problems = [problem for found in findings for problem in found.problems]
+    problems = [*dataset.problems, *(problem for found in findings for problem in found.problems)]
     for check in (
         _duplicates,
         _odd_channels,
@@ -97,23 +86,17 @@ def problems_in(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     return sorted(problems, key=lambda problem: problem.severity)
 
 
-def _error(refusal: Refusal) -> Problem:
-    return Problem("error", refusal.file, refusal.problem, refusal.fix)
-
-
 def examine(
     dataset: Dataset, options: ReadOptions, case: Case
 ) -> tuple[Findings, LoadedCase | None]:
     """Read a case, and return it too unless it has an error."""
     found, scan, loaded = Findings(), None, None
     accept = "Check that this is as you meant it"
-    try:
+    with collecting(found.problems):
         scan = read_case_scan(dataset, case, options)
         found.fingerprint, found.channels = fingerprint(scan.scan), len(scan.scan.channels)
-        found.problems += [Problem("warning", scan.name, note, accept) for note in scan.notes]
-    except Refusal as refusal:
-        found.problems.append(_error(refusal))
-    try:
+        found.problems += [warning(scan.name, note, accept) for note in scan.notes]
+    with collecting(found.problems):
         labels = read_case_labels(dataset, case, options, scan)
         if scan:
             loaded = paired(scan, labels, dataset.structures)
@@ -122,9 +105,7 @@ def examine(
         present = structures_having(values, labels.structures or dataset.structures)
         found.ids = frozenset(structure.id for structure in present)
         notes = loaded.notes[len(scan.notes) :] if loaded and scan else labels.notes
-        found.problems += [Problem("warning", labels.name, note, accept) for note in notes]
-    except Refusal as refusal:
-        found.problems.append(_error(refusal))
+        found.problems += [warning(labels.name, note, accept) for note in notes]
     return found, loaded
 
 
@@ -135,18 +116,22 @@ def _duplicates(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
         if found.fingerprint and (twin := first.setdefault(found.fingerprint, case)) is not case:
             fix = "Remove one, or it counts twice in every vote"
             problem = f"is the same scan as {twin.image}"
-            problems.append(Problem("warning", str(case.image), problem, fix))
+            problems.append(warning(case.image, problem, fix))
     return problems
 
 
 def _odd_channels(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
     most = max((found.channels for found in findings), default=0)
     fix = "Add those that it lacks, or pick one for all cases with --channel"
-    return [
-        Problem("error", str(case.image), f"has {found.channels} of the {most} channels", fix)
+    problems = [
+        error(case.image, f"has {found.channels} of the {most} channels", fix)
         for case, found in zip(dataset.cases, findings, strict=True)
         if 0 < found.channels < most
     ]
+    if most and len(names := dataset.channel_names) not in (0, most):
+        problem = f"dataset.json names the channels {listed(list(names))}, but scans have {most}"
+        problems.append(warning(dataset.path, problem, "Add what is missing to either"))
+    return problems
 
 
 def _missing_structures(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
@@ -154,13 +139,13 @@ def _missing_structures(dataset: Dataset, findings: list[Findings]) -> list[Prob
     if len(ids) > MAX_IDS:
         problem = f"has {len(ids):,} different labels in all, over the limit of {MAX_IDS:,}"
         fix = "Give each structure one id in all cases"
-        return [Problem("error", str(dataset.path), problem, fix)]
+        return [error(dataset.path, problem, fix)]
     problems = []
     for case, found in zip(dataset.cases, findings, strict=True):
         if found.ids and (lacking := structures_for(sorted(ids - found.ids), dataset.structures)):
             problem = f"has no {listed([s.name for s in lacking])}, unlike other cases"
             fix = "Label what is in view; otherwise this atlas abstains on it"
-            problems.append(Problem("warning", str(case.labels), problem, fix))
+            problems.append(warning(case.labels, problem, fix))
     return problems
 
 
@@ -182,7 +167,7 @@ def _unjoined_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]
     if dataset.left_out and not dataset.is_chosen:
         names = listed([structure.name for structure in dataset.left_out], 40)
         doubts[f"left out, as dataset.json does not list them: {names}"] = "List any to be learned"
-    return [Problem("warning", str(dataset.path), *doubt) for doubt in doubts.items()]
+    return [warning(dataset.path, *doubt) for doubt in doubts.items()]
 
 
 def _doubtful_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]:
@@ -199,4 +184,4 @@ def _doubtful_names(dataset: Dataset, findings: list[Findings]) -> list[Problem]
     if plain and any(found.by_name for found in findings) and not plain <= dataset.declared_ids:
         problem = "some cases name their structures and others only number them"
         doubts[problem] = "Name the numbers in a dataset.json or an ITK-SNAP label file"
-    return [Problem("warning", str(dataset.path), *doubt) for doubt in doubts.items()]
+    return [warning(dataset.path, *doubt) for doubt in doubts.items()]

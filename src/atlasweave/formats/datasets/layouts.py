@@ -1,17 +1,18 @@
-"""Which label map belongs to which scan, in a folder or a CSV."""
+"""Which label map belongs to which scan, in a folder."""
 
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
-from atlasweave.formats.archives import is_zipped, located
+from atlasweave.formats.archives import is_zipped
 from atlasweave.formats.bids.images import is_bids
+from atlasweave.formats.bids.names import subject_and_session
+from atlasweave.formats.datasets.problems import Problem, collecting, error
 from atlasweave.formats.files import (
     Refusal,
-    ending_of,
     entries,
     folded,
     is_dicom,
@@ -21,20 +22,16 @@ from atlasweave.formats.files import (
     report_other_images,
     volume_files,
 )
-from atlasweave.formats.finding import ScanSource, named_apart, series_below, split_channel
+from atlasweave.formats.finding import ScanSource, series_below, split_channel
 from atlasweave.formats.scans import ReadOptions
-from atlasweave.formats.tables import read_csv
 lazy from atlasweave.formats.bids.cases import cases_in_bids
 lazy from atlasweave.formats.datasets.exports import cases_in_export
 
 _LAYOUTS = (("imagestr", "labelstr"), ("images", "labels"), ("images", "masks"))
 _LABEL_SUFFIX = re.compile(r"[_.-](seg|segmentation|labels?|mask|gt)$")
-_COLUMNS = {
-    "image": ("images", "image path", "image file", "scan", "scans"),
-    "labels": ("label", "label path", "labels path", "label file", "segmentation", "seg", "mask"),
-    "name": ("case", "case id", "case name"),
-    "subject": ("subject id", "patient", "patient id"),
-}
+
+type ChannelFiles = list[tuple[int | None, ScanSource]]
+"""A case's images, each with the number that its name ends in, if any."""
 
 
 @dataclass(frozen=True)
@@ -50,14 +47,14 @@ class Case:
     """Each one's BIDS suffix or an empty name, where `image` has others beside it."""
 
 
-def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal]) -> list[Case]:
-    """The pairs that can be made. Each file that is left over adds to `refusals`."""
+def cases_in_folder(folder: Path, options: ReadOptions, problems: list[Problem]) -> list[Case]:
+    """The pairs that can be made. Each file that is left over adds to `problems`."""
     inside = {path.name.lower(): path for path in entries(folder) if path.is_dir()}
     layout = next((names for names in _LAYOUTS if all(name in inside for name in names)), None)
     if layout is None:
         if is_bids(folder):
-            return cases_in_bids(folder, options, refusals)
-        if (cases := cases_in_export(folder, refusals)) or refusals:
+            return cases_in_bids(folder, options, problems)
+        if (cases := cases_in_export(folder, problems)) or problems:
             return cases
         fix = (
             "Give a folder with images/ and labels/ (or imagesTr/ and labelsTr/), "
@@ -67,14 +64,14 @@ def cases_in_folder(folder: Path, options: ReadOptions, refusals: list[Refusal])
             folder, "is not a data set", fix + "; unzip anything else" * is_zipped(folder)
         )
     image_folder, label_folder = (inside[name] for name in layout)
-    return cases_in_folders(image_folder, label_folder, options, refusals, _listed_pairs(folder))
+    return cases_in_folders(image_folder, label_folder, options, problems, _listed_pairs(folder))
 
 
 def cases_in_folders(
     image_folder: Path,
     label_folder: Path,
     options: ReadOptions,
-    refusals: list[Refusal],
+    problems: list[Problem],
     listed: Mapping[str, str] | None = None,
 ) -> list[Case]:
     """Likewise, by their names or as they are `listed`."""
@@ -85,7 +82,7 @@ def cases_in_folders(
     for place in (image_folder, label_folder, *filter(Path.is_dir, sources)):
         report_other_images(place)
     labels = by_case(sources, {folded(image.name) for image in images}, listed)
-    groups: dict[str, list[tuple[int | None, ScanSource]]] = defaultdict(list)
+    groups: dict[str, ChannelFiles] = defaultdict(list)
     for image in images:
         case, channel = split_channel(image.name)
         patient = [*map(portable, image.path.relative_to(image_folder).parts[:1])]
@@ -94,22 +91,17 @@ def cases_in_folders(
         elif image.path.is_dir() and patient and folded(patient[0]) in labels:
             case, channel = patient[0], None
         groups[folded(case)].append((channel, ScanSource(case, image.path)))
-    cases = []
+    cases, numbers = [], {number for group in groups.values() for number, _ in group}
     for key, group in groups.items():
-        try:
-            if key in labels:
-                image, *further = _channels(group, options)
-                channels = ("",) * (len(further) + 1) * bool(further)
-                label_map = _only(labels[key], "label maps")
-                cases.append(Case(image.name, image.path, label_map, channels=channels))
-            else:
-                fix = f"Add one of the same name to {label_folder}, or remove the scan"
-                refusals += [Refusal(image.path, "has no label map", fix) for _, image in group]
-        except Refusal as refusal:
-            refusals.append(refusal)
+        if key not in labels:
+            fix = f"Add one of the same name to {label_folder}, or remove the scan"
+            problems += [error(image.path, "has no label map", fix) for _, image in group]
+            continue
+        with collecting(problems):
+            cases.append(case_of(group, _only(labels[key], "label maps"), options, numbers))
     fix = f"Add one of the same name to {image_folder}, or remove the label map"
     unpaired = [path for key, paths in labels.items() if key not in groups for path in paths]
-    refusals += [Refusal(path, "has no scan", fix) for path in unpaired]
+    problems += [error(path, "has no scan", fix) for path in unpaired]
     return sorted(cases, key=lambda case: case.name)
 
 
@@ -138,20 +130,22 @@ def _listed_pairs(folder: Path) -> dict[str, str]:
     return listed
 
 
-def _channels(group: list[tuple[int | None, ScanSource]], options: ReadOptions) -> list[ScanSource]:
-    """A case's one scan, or its channels in order."""
-    numbers = sorted({number for number, _ in group if number is not None})
-    if len(numbers) < 2:
-        _only([image.path for _, image in group], "scans")
-        return [group[0][1]]
-    if options.channel is None and numbers != list(range(len(numbers))):
-        problem = f"its case has the channels {numbers}, and so lacks some"
-        raise Refusal(group[0][1].path, problem, "Add them, or pick one with --channel")
-    if options.channel not in (None, *numbers):
-        fix = f"Pick one with --channel {numbers[0]} to {numbers[-1]}"
-        raise Refusal(group[0][1].path, f"is one of {len(numbers)} channels", fix)
-    picks = numbers if options.channel is None else [options.channel]
-    return [_channels([entry for entry in group if entry[0] == n], options)[0] for n in picks]
+def case_of(
+    files: ChannelFiles, labels: Path, options: ReadOptions, numbers_in_use: Collection[int | None]
+) -> Case:
+    """A case with all its channels, or the one that is picked. Other cases' numbers are in use."""
+    numbers, first = sorted({number for number, _ in files if number is not None}), files[0][1]
+    if len(numbers) > 1 or (numbers and options.channel in {*numbers_in_use} - {None}):
+        picks = list(range(len(numbers))) if options.channel is None else [options.channel]
+        if not {*picks} <= {*numbers}:
+            fix = f"Add the others, or pick one with --channel {numbers[0]} to {numbers[-1]}"
+            raise Refusal(first.path, f"its case has only the channels {numbers}", fix)
+        images = [_only([file.path for n, file in files if n == pick], "scans") for pick in picks]
+    else:
+        images = [_only([file.path for _, file in files], "scans")]
+    channels = ("",) * len(images) if images[1:] else ()
+    subject, _ = subject_and_session(first.name)
+    return Case(first.name, images[0], labels, subject, channels=channels)
 
 
 def _only(paths: list[Path], kind: str) -> Path:
@@ -159,29 +153,3 @@ def _only(paths: list[Path], kind: str) -> Path:
         problem = f"it and {paths[1]} are {kind} of one case"
         raise Refusal(paths[0], problem, "Keep one, or list the pairs in a CSV")
     return paths[0]
-
-
-def cases_in_table(table: Path, refusals: list[Refusal]) -> list[Case]:
-    """The rows whose files exist. Each other row adds to `refusals`."""
-    if ending_of(table) or table.suffix.lower() in (".xlsx", ".xls", ".ods"):
-        fix = "Give a folder with images/ and labels/, or a CSV of pairs"
-        raise Refusal(table, "is not a data set", fix)
-    cases = []
-    for row in read_csv(table, _COLUMNS, required=("image", "labels")):
-        if row.is_summary and not (row.cells["image"] and row.cells["labels"].strip("0123456789")):
-            continue
-        paths = []
-        for column in ("image", "labels"):
-            cell = row.cells[column]
-            path = located(table.parent / Path(cell.replace("\\", "/")).expanduser())
-            if cell and path.exists():
-                paths.append(path)
-            else:
-                problem = f"names {path}, which does not exist" if cell else f"has no {column}"
-                fix = "Give a path, absolute or from the table's folder"
-                refusals.append(Refusal(table, f"line {row.line} {problem}", fix))
-        if len(paths) == 2:
-            name = re.sub(r"[\\/\x00-\x1f]|^\.", "_", row.cells.get("name") or name_of(paths[0]))
-            cases.append(Case(portable(name), paths[0], paths[1], row.cells.get("subject") or None))
-    apart = named_apart([ScanSource(case.name, case.image) for case in cases])
-    return [replace(case, name=scan.name) for case, scan in zip(cases, apart, strict=True)]

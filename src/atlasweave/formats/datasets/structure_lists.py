@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from atlasweave.formats.archives import is_zipped
-from atlasweave.formats.datasets.descriptions import description_in
-from atlasweave.formats.files import Refusal, entries, one_line, read_json, reading
+from atlasweave.formats.datasets.descriptions import description_in, read_description
+from atlasweave.formats.files import Refusal, entries, one_line, reading
 from atlasweave.formats.structures.label_tables import read_itksnap_labels
 from atlasweave.formats.structures.lists import merged_by_name, without_aliases
 from atlasweave.formats.structures.names import matching_keys, name_key, namesakes_among
@@ -62,8 +62,23 @@ def declaration_in(folder: Path, tabled: Iterable[Structure] = ()) -> Declaratio
     return Declaration(tuple(described[label] for label in sorted(described)))
 
 
+def first_declaration(
+    folders: Iterable[Path], tabled: Sequence[Structure] = ()
+) -> tuple[Declaration, list[str]]:
+    """That of the first folder that has one, and warnings. Nobody asked for these files."""
+    notes: list[str] = []
+    for folder in dict.fromkeys(folders):
+        try:
+            if declaration_in(folder) != Declaration():
+                return declaration_in(folder, tabled), notes
+        except Refusal as refusal:
+            if Path(refusal.file).is_file():
+                notes.append(f"Not used for the names of structures: {refusal}")
+    return Declaration(tuple(tabled)), notes
+
+
 def read_declaration(path: Path, described: Iterable[Structure] = ()) -> Declaration:
-    description = read_json(path)
+    description = read_description(path)
     with reading(path, "a dataset.json", 'Write "labels" as {"1": "liver"} or {"liver": 1}'):
         labelled = _labels(path, description)
     with reading(path, "a dataset.json", 'Write "aliases" as {"liver": ["Leber", "foie"]}'):
@@ -81,10 +96,8 @@ def read_declaration(path: Path, described: Iterable[Structure] = ()) -> Declara
 
 def write_draft(path: Path, folder: Path, names: Sequence[str], groups: list[list[str]]) -> None:
     """Write the folder's `dataset.json` with a list of `names`, and `groups` joined as aliases."""
-    if path.exists():
-        raise Refusal(path, "exists, and was left alone", "Name a new file with -o")
     source = description_in(folder)
-    description = read_json(source) if source else {}
+    description = read_description(source) if source else {}
     aliases = {g.name: list(g.aliases) for g in _alias_groups(description.get("aliases") or {})}
     for name, *others in groups:
         absorbed = [each for other in others for each in (other, *aliases.pop(other, ()))]

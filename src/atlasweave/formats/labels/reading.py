@@ -54,6 +54,14 @@ class LoadedLabels:
     name: str = "the label map"
 
 
+@dataclass(frozen=True, eq=False)
+class NamedLabels:
+    """A numbered label map that is to be matched by the names of its structures."""
+
+    source: Source
+    structures: tuple[Structure, ...]
+
+
 def read_labels(
     source: Source,
     options: ReadOptions = DEFAULTS,
@@ -87,7 +95,8 @@ def read_labels(
 def _numbered(
     loaded: LoadedLabels, options: ReadOptions, known: Sequence[Structure]
 ) -> LoadedLabels:
-    _check_count(loaded.name, len(label_ids(loaded.labels.voxels)))
+    if loaded.labels.voxels.max() > MAX_IDS:  # otherwise there cannot be too many
+        _check_count(loaded.name, len(label_ids(loaded.labels.voxels)))
     if not options.structures:
         return loaded
     chosen = require_chosen(loaded.name, known, options.structures)
@@ -123,6 +132,8 @@ def _named(
 
 def named_structures(source: Source) -> list[Structure]:
     """The structures that a source names, from its header alone. An id of 0 stands for none."""
+    if isinstance(source, NamedLabels):
+        return [Structure(each.id, each.name, each.colour) for each in source.structures]
     _, segments = _open(source, DEFAULTS, None)
     return [] if isinstance(segments, Stored) else [segment.structure for segment in segments]
 
@@ -146,6 +157,8 @@ def structures_in(voxels: np.ndarray, known: Sequence[Structure]) -> tuple[Struc
 def _open(
     source: Source, options: ReadOptions, on: LoadedScan | None
 ) -> tuple[str, Stored | list[Segment]]:
+    if isinstance(source, NamedLabels):
+        return _structure_masks(source, options, on)
     path = located(source) if isinstance(source, str | os.PathLike) else None
     if path and path.is_dir() and (masks := volume_files(path)):
         return str(path), _mask_files(masks, options, on)
@@ -168,6 +181,24 @@ def _open(
     return stored.name, [Segment(s, partial(layer, index), s.id or None) for s, index in described]
 
 
+def _structure_masks(
+    named: NamedLabels, options: ReadOptions, on: LoadedScan | None
+) -> tuple[str, list[Segment]]:
+    loaded = read_labels(
+        named.source, replace(options, structures=()), on=on, known=named.structures
+    )
+    labels = loaded.labels
+    notes = *loaded.notes, "its labels are numbered differently, and were matched by name"
+
+    def read(structure: Structure) -> Noted:
+        return LabelMap(structure.mask_in(labels.voxels).view(np.uint8), labels.grid), notes
+
+    return loaded.name, [
+        Segment(Structure(each.id, each.name, each.colour), partial(read, each))
+        for each in structures_in(labels.voxels, loaded.structures or named.structures)
+    ]
+
+
 def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) -> list[Segment]:
     def read(file: Path) -> Noted:
         stored = open_volume(file)
@@ -178,9 +209,13 @@ def _mask_files(files: list[Path], options: ReadOptions, on: LoadedScan | None) 
         labels, moves = _placed(stored, found[0], options, on)
         return labels, found[1] + moves
 
-    names = without_case_name([stem_of(file) for file in files], _case_names(files[0]))
-    stated = [bids.entities.get("label", "") if (bids := BidsFile.of(f)) else "" for f in files]
-    names = stated if all(stated) and len(set(stated)) == len(stated) else names
+    # BIDS may keep masks among the images.
+    masks = [bids for bids in map(BidsFile.of, files) if bids and bids.is_labels]
+    names = [mask.entities.get("label", "") for mask in masks]
+    if names and all(names) and len(set(names)) == len(names) and all(map(BidsFile.of, files)):
+        files = [mask.path for mask in masks]
+    else:
+        names = without_case_name([stem_of(file) for file in files], _case_names(files[0]))
     return [
         Segment(Structure(0, printable(name)), partial(read, file))
         for name, file in zip(names, files, strict=True)

@@ -20,6 +20,10 @@ def structures_for(ids: Iterable[int], known: Iterable[Structure] = ()) -> tuple
     return tuple(by_id.get(int(n)) or Structure(int(n), f"label_{n}") for n in ids)
 
 
+def is_named(structure: Structure) -> bool:
+    return structure.name != structures_for([structure.id])[0].name
+
+
 def structures_having(
     values: Collection[int], named: Iterable[Structure], first: Sequence[Structure] = ()
 ) -> tuple[Structure, ...]:
