@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -9,8 +10,10 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 
+import nibabel
 import numpy as np
 import pytest
+from workflows.result_folders import edit
 
 import atlasweave
 from atlasweave import InputError, cli
@@ -146,6 +149,40 @@ def test_a_cluster_builds_the_same_library(cluster, phantom_dataset, phantom_lib
         cli.run(["build", str(phantom_dataset), "-o", str(tmp_path), "--scheduler", address]) == 0
     )
     assert open_library(tmp_path).fingerprint == open_library(phantom_library).fingerprint
+
+
+def test_a_cluster_adds_an_atlas_alike(cluster, phantom_dataset, phantom_library, tmp_path):
+    pair = [phantom_dataset / kind / "phantom04.nii.gz" for kind in ("imagesTs", "labelsTs")]
+    for place, scheduler in ("far", cluster[0]), ("near", None):
+        library = shutil.copytree(phantom_library, tmp_path / place)
+        assert len(atlasweave.add(library, *pair, scheduler=scheduler).atlases) == 5
+    assert open_library(tmp_path / "far").fingerprint == open_library(library).fingerprint
+
+
+def test_a_cluster_labels_time_series_and_refines_alike(
+    cluster, phantom_library, phantom_scans, tmp_path
+):
+    image = nibabel.load(phantom_scans[0])
+    frames = np.stack([np.roll(image.get_fdata(), n, axis=0) for n in range(3)], axis=3)
+    scans = {"series": (frames, image.affine), "scan": phantom_scans[1]}
+
+    def erased(labels):
+        labels[:, :, labels.shape[2] // 2] = 0
+        return labels
+
+    def versions(folder, scheduler):
+        labelled = atlasweave.segment(phantom_library, scans, folder, scheduler=scheduler)
+        yield from (result.labels for result in labelled)
+        for name in scans:
+            edit(folder / f"{name}.nii.gz", erased)
+        for result in atlasweave.refine(phantom_library, scans, folder, scheduler=scheduler):
+            assert result.status == "refined"
+            yield result.labels
+
+    pairs = zip(
+        versions(tmp_path / "far", cluster[0]), versions(tmp_path / "near", None), strict=True
+    )
+    assert [np.array_equal(*pair) for pair in pairs] == [True] * 4
 
 
 def test_a_cluster_cross_validates_alike(cluster, phantom_dataset, tmp_path):
