@@ -38,6 +38,7 @@ def test_wrong_kinds_of_argument_are_explained(library, tmp_path):
         (lambda: atlasweave.build({"a": "a.nii"}, tmp_path / "new"), "give a pair"),
         (lambda: atlasweave.build(tmp_path, tmp_path / "new", names={"liver": 1}), "by label id"),
         (lambda: atlasweave.segment(library, IMAGE, channel="T1"), "by its number"),
+        (lambda: atlasweave.evaluate(atlasweave.segment(library, IMAGE), LABELS), "one of the"),
         (lambda: atlasweave.crossval({"a": (IMAGE, LABELS)}), "A path is needed"),
     ):
         with pytest.raises(InputError, match=message):

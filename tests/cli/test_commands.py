@@ -10,6 +10,7 @@ import pytest
 import atlasweave
 from atlasweave import cli
 from atlasweave.cli.commands import app
+from atlasweave.cli.studies import _review_command
 from atlasweave.runtime.bars import progress_display
 
 VERBS = [command.callback.__name__ for command in app.registered_commands]
@@ -113,3 +114,9 @@ def test_a_terminal_gets_progress_bars(monkeypatch):
         show("Segmenting [x]", 0, 7)
         show("Segmenting [x]", 3, 7)
     assert "Segmenting [x]" in terminal.getvalue() and "3/7" in terminal.getvalue()
+
+
+def test_the_demo_names_the_program_as_it_can_be_run(monkeypatch, tmp_path):
+    monkeypatch.setattr("sys.argv", [".venv/bin/atlasweave", "demo"])
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert _review_command(tmp_path).startswith(".venv/bin/atlasweave review ")

@@ -359,3 +359,23 @@ def test_no_bids_label_map_is_skipped_in_silence(tmp_path):
     (image := tmp_path / "sub-02/anat/sub-02_T1w.nii.gz").unlink()
     image.symlink_to(tmp_path / "annex")
     assert "a link to a missing file" in atlasweave.check(tmp_path)[0].problem
+
+
+@pytest.mark.parametrize("method", ["geodesic", "svf"])
+def test_the_papers_methods_use_the_first_channel(method, quick, tmp_path):
+    (*atlases, (target, _)), labelled = phantom_cohort(3, size=32), []
+    for count in 1, 2:
+
+        def image(scan, count=count):
+            return np.stack([scan.voxels, -scan.voxels][:count], -1), scan.grid.affine
+
+        pairs = {
+            f"a{n}": (image(scan), (labels.voxels, scan.grid.affine))
+            for n, (scan, labels) in enumerate(atlases)
+        }
+        library = atlasweave.build(pairs, tmp_path / str(count))
+        labelled.append(
+            atlasweave.segment(library, image(target), method=method, threads=1)[0].labels
+        )
+    assert labelled[0].any()
+    np.testing.assert_array_equal(*labelled)

@@ -13,10 +13,11 @@ from atlasweave.api.common import (
     structures_named,
     working,
 )
-from atlasweave.api.results import Segmentation
+from atlasweave.api.results import Segmentation, Segmentations
 from atlasweave.formats.labels.reading import NamedLabels
 from atlasweave.formats.scans import Source
 from atlasweave.methods.registry import DEFAULT_METHOD, DEFAULT_PRESET, parse_changes
+from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.execution import Scheduler
 lazy from atlasweave.evaluation.comparison import Comparison
 lazy from atlasweave.evaluation.results import Evaluation
@@ -56,6 +57,8 @@ def evaluate(
     structures
         The only ones to score.
     """
+    if isinstance(predicted, Segmentations):
+        raise InputError("Give one of the results, or the folder that they were written to.")
     if isinstance(predicted, Segmentation):
         own = tuple(measurement.structure for measurement in predicted.record.structures)
         predicted = predicted.path or NamedLabels((predicted.labels, predicted.affine), own)

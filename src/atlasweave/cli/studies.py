@@ -2,7 +2,9 @@
 
 import os
 import shlex
+import shutil
 import subprocess
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -105,7 +107,8 @@ def crossval(
 def _review_command(demo: Path) -> str:
     places = demo / "library", demo / "dataset/imagesTs", "-o", demo / "labels"
     quoted = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return quoted(["atlasweave", "review", *map(str, places)])
+    is_off_path = Path(sys.argv[0]).stem == "atlasweave" and not shutil.which("atlasweave")
+    return quoted([sys.argv[0] if is_off_path else "atlasweave", "review", *map(str, places)])
 
 
 def _show(scores: Evaluation | Comparison, output: Path | None, main_file: str) -> None:

@@ -1,13 +1,18 @@
 """Named arrays as a folder of `.npy` files with checksums."""
 
 import json
+import shutil
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from math import prod
 from pathlib import Path
+from threading import Lock
 
 import numpy as np
+
+from atlasweave.runtime.atomic import published
 
 Arrays = Mapping[str, np.ndarray]
 
@@ -66,3 +71,39 @@ def _checksum(path: Path) -> int:
         while block := file.read(_BLOCK_BYTES):
             value = zlib.crc32(block, value)
     return value
+
+
+class ArrayCache:
+    """Arrays that are computed once, saved in a folder, and then mapped from there."""
+
+    def __init__(self) -> None:
+        self._stored: dict[Path, dict[str, StoredArray]] = {}
+        self._unsaved: dict[Path, Arrays] = {}
+        self._locks: dict[Path, Lock] = {}
+
+    def get(self, folder: Path, compute: Callable[[], Arrays]) -> Arrays:
+        with self._locks.setdefault(folder, Lock()):
+            if folder in self._unsaved:
+                return self._unsaved[folder]
+            if (arrays := self._load(folder)) is not None:
+                return arrays
+            arrays = compute()
+            # The library may be read-only or full, or another process may have been quicker.
+            with suppress(OSError), published(folder, durable=False) as draft:
+                save_arrays(draft, arrays)
+            if (saved := self._load(folder)) is not None:
+                return saved
+            return self._unsaved.setdefault(folder, arrays)
+
+    def _load(self, folder: Path) -> Arrays | None:
+        """The arrays, if they are whole. Damaged ones make way for new ones."""
+        if not folder.is_dir():
+            return None
+        try:
+            if folder not in self._stored:
+                self._stored[folder] = verified(folder)
+            return {name: stored.load() for name, stored in self._stored[folder].items()}
+        except UNREADABLE:
+            self._stored.pop(folder, None)
+            shutil.rmtree(folder, ignore_errors=True)
+            return None

@@ -3,11 +3,10 @@
 import shutil
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from threading import Lock
 from typing import Annotated, Any, Literal
 from zipfile import BadZipFile, ZipFile
 
@@ -21,8 +20,11 @@ from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid
 from atlasweave.image.orientation import Orientation
 from atlasweave.image.volumes import UNANNOTATED, LabelMap, Modality, Scan
-from atlasweave.library.arrays import UNREADABLE, Arrays, StoredArray, save_arrays, verified
-from atlasweave.runtime.atomic import published
+from atlasweave.library.arrays import (
+    UNREADABLE,
+    ArrayCache,
+    Arrays,
+)
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest
 from atlasweave.runtime.json_files import decoded, encoded
@@ -70,9 +72,7 @@ class Atlas:
     """What makes its anatomy lie like the other atlases', where its header does not."""
     exchanged: Mapping[int, int] | None = None
     """For a mirror image, what the stored label values that lie on one side become."""
-    _stored: dict[str, dict[str, StoredArray]] = field(default_factory=dict, init=False, repr=False)
-    _unsaved: dict[str, Arrays] = field(default_factory=dict, init=False, repr=False)
-    _locks: dict[str, Lock] = field(default_factory=dict, init=False, repr=False)
+    _cache: ArrayCache = field(default_factory=ArrayCache, init=False, repr=False)
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         """Another process gets the atlas's address, and reads the rest from the shared disk."""
@@ -212,7 +212,7 @@ class Atlas:
             drawn = atlas._original("labels"), atlas._original("annotated")
             return {"indices": fill_gaps(atlas.scan(), *drawn)}
 
-        return self._cached("filled-1", fill)["indices"]
+        return self._cache.get(self.folder / DERIVED / "filled-1", fill)["indices"]
 
     def scan_fingerprint(self) -> bytes:
         """The same for copies of a scan, whatever their labels."""
@@ -242,35 +242,8 @@ class Atlas:
 
         `recipe` is everything that they depend on besides the atlas, such as its settings.
         """
-        return self._cached(f"{kind}-{digest(recipe, self.indices, self.axis_order)}", compute)
-
-    def _cached(self, name: str, compute: Callable[[], Arrays]) -> Arrays:
-        with self._locks.setdefault(name, Lock()):
-            if name in self._unsaved:
-                return self._unsaved[name]
-            folder = self.folder / DERIVED / name
-            if (arrays := self._load(folder)) is not None:
-                return arrays
-            arrays = compute()
-            # The library may be read-only or full, or another process may have been quicker.
-            with suppress(OSError), published(folder, durable=False) as draft:
-                save_arrays(draft, arrays)
-            if (saved := self._load(folder)) is not None:
-                return saved
-            return self._unsaved.setdefault(name, arrays)
-
-    def _load(self, folder: Path) -> Arrays | None:
-        """Derived arrays, if they are whole. Damaged ones make way for new ones."""
-        if not folder.is_dir():
-            return None
-        try:
-            if folder.name not in self._stored:
-                self._stored[folder.name] = verified(folder)
-            return {name: stored.load() for name, stored in self._stored[folder.name].items()}
-        except UNREADABLE:
-            self._stored.pop(folder.name, None)
-            shutil.rmtree(folder, ignore_errors=True)
-            return None
+        name = f"{kind}-{digest(recipe, self.indices, self.axis_order)}"
+        return self._cache.get(self.folder / DERIVED / name, compute)
 
     def _original(self, name: str) -> np.ndarray:
         with self._reading(_ORIGINAL) as path, path.open("rb") as file:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from functools import cache
 from pathlib import Path
 
 from atlasweave.formats.bids.names import BidsFile
@@ -15,25 +16,32 @@ from atlasweave.image.volumes import Structure
 def described_structures(label_maps: Iterable[Path]) -> tuple[Structure, ...]:
     """The structures of some label files, which must agree on the name of each value."""
     found: dict[int, tuple[Structure, Path]] = {}
+    tables_in, read = cache(_tables_in), cache(_read_lookup_table)
     for file in filter(None, map(BidsFile.of, label_maps)):
-        for structure in _structures_of(file):
+        folders = file.path.absolute().parents[: 4 if "ses" in file.entities else 3]
+        tables = [path for folder in folders for path in tables_in(folder) if _applies(path, file)]
+        has_table = tables and not (file.suffix == "mask" and "label" in file.entities)
+        for structure in read(tables[0]) if has_table else _named_mask(file):
             first, other = found.setdefault(structure.id, (structure, file.path))
-            if undecorated(first.name) != undecorated(structure.name):
+            if first != structure and undecorated(first.name) != undecorated(structure.name):
                 problem = f"its value {first.id} is {structure.name}, but {first.name} in {other}"
                 raise Refusal(file.path, problem, "Give each structure one value in all label maps")
     return tuple(structure for structure, _ in found.values())
 
 
-def _structures_of(file: BidsFile) -> tuple[Structure, ...]:
-    """Those in the nearest `dseg.tsv` that applies, or else the one that a mask's name states."""
-    mine = {*(f"{key}-{value}" for key, value in file.entities.items()), *file.suffixes}
-    depth = 4 if "ses" in file.entities else 3
-    for folder in file.path.absolute().parents[:depth]:
-        for path in sorted(folder.glob("*dseg.tsv"), key=lambda path: -len(path.name)):
-            if mine.issuperset(path.stem.split("_")[:-1]):
-                return _read_lookup_table(path)
-    is_named_mask = "label" in file.entities and file.suffix != "dseg"
-    return (Structure(1, file.entities["label"]),) if is_named_mask else ()
+def _tables_in(folder: Path) -> list[Path]:
+    """The most specific first."""
+    return sorted(folder.glob("*dseg.tsv"), key=lambda path: -len(path.name))
+
+
+def _applies(table: Path, file: BidsFile) -> bool:
+    parts = {*(f"{key}-{value}" for key, value in file.entities.items()), *file.suffixes}
+    return parts.issuperset(table.stem.split("_")[:-1])
+
+
+def _named_mask(file: BidsFile) -> tuple[Structure, ...]:
+    is_named = "label" in file.entities and file.suffix != "dseg"
+    return (Structure(1, file.entities["label"]),) if is_named else ()
 
 
 def _read_lookup_table(path: Path) -> tuple[Structure, ...]:
