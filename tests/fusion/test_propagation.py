@@ -103,3 +103,11 @@ def test_a_thin_structure_is_not_worn_away_far_from_an_edit():
     edited = corrected(vessel, 0 * vessel, 0, [20])
     refined = spread_corrections(Scan(IMAGE * 0 + vessel, SCAN.grid), vessel, edited).labels
     assert np.array_equal(refined[:15], vessel[:15])
+
+
+def test_an_outline_that_is_too_tight_everywhere_is_widened_far_from_the_edits():
+    model = (Z**2 + Y**2 + X**2 < 13**2).astype(np.uint8)
+    edited = corrected(model, BALL, 0, [15, 20, 25])
+    refined = spread_corrections(SCAN, model, edited).labels
+    assert share_left(refined, edited) < 0.5
+    assert refined[:12].sum() > model[:12].sum()

@@ -1,15 +1,15 @@
 """Filling the gaps between drawn slices, by their shapes and by the image."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
 import numpy as np
 
+from atlasweave.fusion.propagation.carry import carried
+from atlasweave.fusion.propagation.features import Features, Scales, standardised
 from atlasweave.fusion.propagation.outline import (
-    BAND,
     SURROUNDINGS,
-    Features,
-    Similarity,
     moved,
     pixel_mm,
     sample_voxels,
@@ -18,7 +18,7 @@ from atlasweave.fusion.propagation.outline import (
     surface,
 )
 from atlasweave.fusion.propagation.regression import Regression
-from atlasweave.image.grid import Box, Grid, hull
+from atlasweave.image.grid import Box, Grid
 from atlasweave.image.soft_labels import label_boxes
 from atlasweave.image.volumes import UNANNOTATED, Scan
 from atlasweave.runtime.threads import thread_map
@@ -27,17 +27,25 @@ _WIDEST_GAP_MM, _WIDEST_GAP_SLICES = 40, 12
 """A gap that is wider than both stays unannotated."""
 _REACH = 40
 """Pixels, up to which depths are measured."""
-_TAPER = 1.5
-"""A structure that the next drawn slice lacks ends after `_TAPER ** -0.5` of the gap."""
-# These were chosen by drawing every fifth slice of complete atlases.
-_KERNEL = Similarity(
-    per_pixel=1 / 20, intensity=1.2, local_mean=0.4, wide_mean=0.5, texture=1.5, normal=0.2
+# The rest were chosen by drawing every fifth slice of complete atlases.
+_TAPER = 5
+"""By shape alone, a structure that the next drawn slice lacks ends after `1 / _TAPER` of a gap."""
+_KERNEL = Scales(
+    position=0.05,
+    intensity=0.5,
+    fine_mean=1.1,
+    local_mean=0.9,
+    wide_mean=0.7,
+    texture=2,
+    gradient=1.5,
+    inward_gradient=1.1,
 )
 _SAMPLES = 1000
-_NOISE = 0.2
-_IMAGE_WEIGHT = 4
-_BULGE = 0.25
-"""Added to every score, since chords cut a rounded structure short."""
+_NOISE = 0.12
+_APPEARANCE_WEIGHT, _CARRIED_WEIGHT = 10, 5
+"""Against 1 for the interpolated shape."""
+_BULGE_PER_SLICE, _LARGEST_BULGE = 0.75, 3
+"""Added to a score for each slice that a gap lacks, as chords cut a rounded structure short."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,10 @@ class _Gaps:
         back, ahead = np.where(is_first, -ahead, back), np.where(is_last, -back, ahead)
         return cls(axis, back, ahead, between | at_end)
 
+    def widths(self, box: Box) -> np.ndarray:
+        """In slices, from one annotated voxel to the next. It is 1 at an annotated voxel."""
+        return np.maximum(np.abs(self.back[box]) + np.abs(self.ahead[box]), 1)
+
     @property
     def widest(self) -> int:
         return int(np.max(np.abs(self.back) + np.abs(self.ahead), where=self.fillable, initial=0))
@@ -86,17 +98,11 @@ def fill_gaps(scan: Scan, indices: np.ndarray, annotated: np.ndarray) -> np.ndar
     boxes = {index: scan.grid.grow(box, margins_mm) for index, box in boxes.items()}
     score = partial(_scores, scan, annotated, fillable, gaps)
     scores = thread_map(lambda index: score(boxes[index], drawn[boxes[index]] == index), boxes)
-    likeliest, best = np.zeros_like(drawn), np.full(drawn.shape, -np.inf, np.float32)
+    likeliest, best = np.zeros_like(drawn), np.zeros(drawn.shape, np.float32)
     for (index, box), values in zip(boxes.items(), scores, strict=True):
         np.copyto(likeliest[box], index, where=values > best[box])
         np.maximum(best[box], values, out=best[box])
-    is_inside = best > 0
-    if len(boxes) > 1:
-        # Two structures that touch may both shrink from their border. Their union does not.
-        box = hull(boxes.values())
-        is_near = best[box] > shape_score(np.array(-BAND))
-        is_inside[box] |= is_near & (score(box, drawn[box] > 0) > 0)
-    np.copyto(result, likeliest * is_inside, where=fillable)
+    np.copyto(result, likeliest, where=fillable)
     return result
 
 
@@ -110,32 +116,41 @@ def _scores(
 ) -> np.ndarray:
     """A drawn mask's score in a box. It is positive inside the filled structure."""
     spacing, annotated = scan.grid.spacing_mm / pixel_mm(scan.grid), annotated[box]
-    total, weight = np.zeros((2, *mask.shape), np.float32)
-    for each in gaps:
-        depth, widths = _interpolated(mask, annotated, spacing, each, box)
-        share = (each.fillable[box] | annotated) / np.square(
-            widths * spacing[each.axis], dtype="f4"
-        )
-        total += share * depth
-        weight += share
-    depth = np.divide(total, weight, out=np.full_like(total, -_REACH), where=weight > 0)
-    prior = shape_score(depth) + np.float32(_BULGE)
+    weights = [
+        (each.fillable[box] | annotated)
+        / np.square(each.widths(box) * spacing[each.axis], dtype=np.float32)
+        for each in gaps
+    ]
+
+    def blended(by_axis: Iterable[np.ndarray], elsewhere: float = 0) -> np.ndarray:
+        """Where gaps along several axes meet, the narrowest counts most."""
+        total = sum(weight * values for weight, values in zip(weights, by_axis, strict=True))
+        weight, result = sum(weights), np.full(mask.shape, elsewhere, np.float32)
+        return np.divide(total, weight, out=result, where=weight > 0)
+
+    depth = blended((_interpolated(mask, annotated, spacing, each, box) for each in gaps), -_REACH)
     samples = sample_voxels(annotated, np.abs(depth), _SAMPLES)
-    features = Features.of(scan.voxels[box], depth, spacing, samples)
-    sides = np.where(mask.take(samples), _IMAGE_WEIGHT, -_IMAGE_WEIGHT)
-    appearance = Regression.fit(_KERNEL.scales[None], features.at(samples), sides, noise=_NOISE)
+    image = standardised(scan.voxels[box], samples)
+    evidence = blended(carried(image, mask, annotated, each.axis) for each in gaps)
+    prior = shape_score(depth) + _CARRIED_WEIGHT * evidence
+    missing_slices = blended(each.widths(box) - 1 for each in gaps)
+    features = Features(image, depth, spacing)
+    sides = np.where(mask.take(samples), _APPEARANCE_WEIGHT, -_APPEARANCE_WEIGHT)
+    scales = _KERNEL.by_column()[None]
+    appearance = Regression.fit(scales, features.at(samples), sides, noise=_NOISE)
 
     def score(voxels: np.ndarray) -> np.ndarray:
-        return prior.take(voxels) + appearance(features.at(voxels))
+        bulge = np.minimum(_BULGE_PER_SLICE * missing_slices.take(voxels), _LARGEST_BULGE)
+        return prior.take(voxels) + bulge + appearance(features.at(voxels))
 
-    changes = moved(depth > 0, score, surface(depth > 0), fillable[box])
+    changes = moved(prior > 0, score, surface(prior > 0), fillable[box])
     return np.where(changes, changes, prior)
 
 
 def _interpolated(
     mask: np.ndarray, annotated: np.ndarray, spacing: np.ndarray, gaps: _Gaps, box: Box
-) -> tuple[np.ndarray, np.ndarray]:
-    """In-slice depths, blended across the gaps of one axis; and those gaps' widths in slices."""
+) -> np.ndarray:
+    """In-slice depths, blended across the gaps of one axis."""
     axis, back, ahead = gaps.axis, gaps.back[box], gaps.ahead[box]
     slices_apart = np.where(np.arange(3) == axis, 2 * _REACH, spacing)
     depth = signed_distance(mask, slices_apart, _REACH, annotated)
@@ -144,13 +159,12 @@ def _interpolated(
     ends = [np.clip(end, 0, len(deepest) - 1) for end in (places - back, places + ahead)]
     first, second = (np.take_along_axis(depth, end, axis) for end in ends)
     first_peak, second_peak = (deepest[end] for end in ends)
-    widths = np.maximum(np.abs(back) + np.abs(ahead), 1)
-    share = np.abs(back) / widths.astype(np.float32)
+    share = np.abs(back) / gaps.widths(box).astype(np.float32)
     blend = first + share * (second - first)
-    np.copyto(blend, first - _TAPER * first_peak * share**2, where=second_peak < 0)
-    np.copyto(blend, second - _TAPER * second_peak * (1 - share) ** 2, where=first_peak < 0)
+    np.copyto(blend, first - _TAPER * first_peak * share, where=second_peak < 0)
+    np.copyto(blend, second - _TAPER * second_peak * (1 - share), where=first_peak < 0)
     np.copyto(blend, -_REACH, where=(first_peak < 0) & (second_peak < 0))
-    return blend, widths
+    return blend
 
 
 def _places(voxels: np.ndarray, axis: int) -> np.ndarray:

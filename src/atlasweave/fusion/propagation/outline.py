@@ -1,16 +1,14 @@
-"""One structure's outline: what its voxels look like, and moving it to where a score is zero.
+"""One structure's outline: distances from it, and moving it to where a score is zero.
 
 Lengths are in pixels, the middle one of a grid's three spacings, since drawing and noise both
 have that scale.
 """
 
 from collections.abc import Callable
-from dataclasses import astuple, dataclass
 
 import numpy as np
 
 from atlasweave.fusion.geodesic import euclidean_distance
-from atlasweave.image.filters import gaussian
 from atlasweave.image.grid import Grid
 
 BAND = 3
@@ -19,56 +17,6 @@ SURROUNDINGS = 8
 """The others lie this near."""
 
 _SURROUNDINGS_WEIGHT = 0.25
-
-
-@dataclass(frozen=True)
-class Similarity:
-    """One kernel: how fast two voxels stop being alike, for each way in which they can differ."""
-
-    per_pixel: float
-    intensity: float
-    """Per standard deviation around the outline, like the next three."""
-    local_mean: float
-    wide_mean: float
-    texture: float
-    normal: float
-    """The direction in which the outline faces. It keeps a thin structure's two sides apart."""
-
-    @property
-    def scales(self) -> np.ndarray:
-        """For the columns of `Features.at`."""
-        return np.repeat(astuple(self), (3, 1, 1, 1, 1, 3))
-
-
-@dataclass(frozen=True, eq=False)
-class Features:
-    spacing: np.ndarray
-    appearance: tuple[np.ndarray, ...]
-    smooth_depth: np.ndarray
-
-    @classmethod
-    def of(
-        cls, image: np.ndarray, depth: np.ndarray, spacing: np.ndarray, samples: np.ndarray
-    ) -> Features:
-        """Intensities are standardised at the flat indices `samples`, so no window is needed."""
-        values = image.take(samples)
-        values = values[np.isfinite(values)]
-        low, high = np.percentile(values, [2, 98]) if values.size else (0, 0)
-        deviation = (values.clip(low, high).std() if high > low else 0) or 1
-        standard = ((np.fmin(np.fmax(image, low), high) - low) / deviation).astype(np.float32)
-        fine, local, wide = (gaussian(standard, sigma / spacing) for sigma in (0.7, 2, 4))
-        detail = np.square(standard - fine) + np.square(fine - local)
-        texture = np.sqrt(gaussian(detail, 1.5 / spacing))
-        return cls(spacing, (fine, local, wide, texture), gaussian(depth, 1.5 / spacing))
-
-    def at(self, voxels: np.ndarray) -> np.ndarray:
-        """A row for each flat index."""
-        depth = self.smooth_depth
-        places = np.column_stack(np.unravel_index(voxels, depth.shape))
-        before, after = (depth.take(each) for each in _neighbours(voxels, depth.shape))
-        normals = (after - before) / (2 * self.spacing)
-        looks = [volume.take(voxels) for volume in self.appearance]
-        return np.column_stack([places * self.spacing, *looks, normals]).astype(np.float32)
 
 
 def pixel_mm(grid: Grid) -> float:
@@ -127,12 +75,12 @@ def moved(
         scores = score(front)
         differs = (scores > 0) != mask.take(front)
         changes[front[differs]] = scores[differs]
-        beside = np.concatenate(_neighbours(front[differs], mask.shape), axis=None)
+        beside = np.concatenate(neighbours(front[differs], mask.shape), axis=None)
         front = np.unique(beside[unseen[beside]])
     return changes.reshape(mask.shape)
 
 
-def _neighbours(voxels: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+def neighbours(voxels: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Flat indices of shape (n, 3), one step back and one on. At an edge, the voxel's own."""
     places = np.column_stack(np.unravel_index(voxels, shape))
     strides = np.array([shape[1] * shape[2], shape[2], 1])
