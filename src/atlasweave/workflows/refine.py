@@ -24,7 +24,7 @@ from atlasweave.results.corrections import (
     with_resaved,
 )
 from atlasweave.results.folder import output_folder
-from atlasweave.results.records import picture_name, read_record
+from atlasweave.results.records import ScanRecord, picture_name, read_record
 from atlasweave.results.scan_files import LABELS_ENDING, label_maps_in, read_on_grid, scan_group
 from atlasweave.results.versions import Versions
 from atlasweave.runtime.atomic import published, staging
@@ -72,15 +72,9 @@ def refine_cohort(
 def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
     record = read_record(folder, request.name)
     group = with_resaved(scan_group(folder, request.name), record)
-    checksums = _checksums(group)
+    checksums = _checksums(group)  # by which a save during the run is noticed
     if not edited_files(group):
-        if not (record and (grid := group.origin.grid)):
-            raise Refusal(folder / next(iter(checksums)), "is out of date", "Run `segment` again")
-        path, picture = folder / record.labels_file, folder / picture_name(request.name)
-        labels = partial(
-            read_on_grid, folder / (request.name + LABELS_ENDING), grid, (), len(record.frames)
-        )
-        return Outcome(request.name, Result(record, "up to date", path, labels, None, picture))
+        return _stored_outcome(group, request.name, record)
     frames = read_scan_or_series(job, request)
     output = partial(output_for, job, folder, frames)
     correction = output().correction()
@@ -99,6 +93,18 @@ def _refine_scan(job: Job, folder: Path, request: Request) -> Outcome:
         return outcome
     noted = replace(outcome.result.record, notes=(note,))
     return replace(outcome, result=replace(outcome.result, record=noted, status="refined"))
+
+
+def _stored_outcome(group: FileGroup, name: str, record: ScanRecord | None) -> Outcome:
+    """Of a result that nobody has edited, without reading its scan."""
+    folder = group.folder
+    if not (record and (grid := group.origin.grid)):
+        raise Refusal(
+            folder / next(iter(label_maps_in(group))), "is out of date", "Run `segment` again"
+        )
+    path, picture = folder / record.labels_file, folder / picture_name(name)
+    labels = partial(read_on_grid, folder / (name + LABELS_ENDING), grid, (), len(record.frames))
+    return Outcome(name, Result(record, "up to date", path, labels, None, picture))
 
 
 def _checksums(group: FileGroup) -> dict[str, str | None]:

@@ -40,7 +40,7 @@ class Edits:
 
 def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> Edits:
     edited = before != after
-    labels, known = after.copy(), edited.copy()
+    known = edited.copy()
     spacing = scan.grid.spacing_mm / pixel_mm(scan.grid)
     slices = [
         (plane, changed, _are_strokes(scan.voxels[plane], after[plane], changed))
@@ -58,6 +58,17 @@ def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> Edits:
         seeds = np.isin(old, touched) | np.isin(new, touched)
         distance = euclidean_distance(seeds, spacing_mm=spacing, reach_mm=2 * SURROUNDINGS)
         known[plane] |= distance <= SURROUNDINGS
+    corrected = edited & ~strokes
+    box = bounding_box(edited) or scan.grid.whole
+    corrected[box] &= ~_crossed(before[box], after[box])
+    return Edits(_with_strokes_grown(scan, before, after, strokes, known), known, corrected)
+
+
+def _with_strokes_grown(
+    scan: Scan, before: np.ndarray, after: np.ndarray, strokes: np.ndarray, known: np.ndarray
+) -> np.ndarray:
+    """Each stroke grows only into the label that it covers most."""
+    labels = after.copy()
     for label in np.unique(after[strokes]):
         pieces, _ = ndimage.label(strokes & (after == label), np.ones((3, 3, 3)))
         for number, box in enumerate(ndimage.find_objects(pieces), 1):
@@ -69,7 +80,7 @@ def interpret(scan: Scan, before: np.ndarray, after: np.ndarray) -> Edits:
             covered = before[around] == values[counts.argmax()]
             tissue = _grown(scan.crop(around), stroke, covered, reach_mm)
             labels[around][tissue & covered & ~known[around]] = label
-    return Edits(labels, known, edited & ~strokes & ~_crossed(before, after))
+    return labels
 
 
 def _crossed(before: np.ndarray, after: np.ndarray) -> np.ndarray:
