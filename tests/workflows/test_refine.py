@@ -53,7 +53,8 @@ def test_a_corrected_slice_is_kept_and_mends_its_neighbours(result, truth, corre
     assert refine() == ["refined", "up to date", "up to date"]
     refined = voxels(result)
     assert np.array_equal(refined[edited != model], edited[edited != model])
-    assert (refined != truth).sum() < (edited != truth).sum()
+    beside = np.s_[..., truth.shape[2] // 2 + np.array([-1, 1])]
+    assert (refined != truth)[beside].sum() < 0.75 * (edited != truth)[beside].sum()
     assert (out / "before-refine/phantom04-1.nii.gz").read_bytes() == saved
     assert contents(out, "phantom0[56]*") == others
     nrrd = sitk.GetArrayFromImage(sitk.ReadImage(out / "seg.nrrd/phantom04.seg.nrrd"))
