@@ -73,6 +73,13 @@ def drag(page, start=(0.3, 0.5), end=(0.7, 0.5), button="left", release=True):
         page.mouse.up(button=button)
 
 
+def stroke(page, *places):
+    """Draw, and wait until the page has the server's answer."""
+    with page.context.expect_event("response", lambda answer: answer.url.endswith("/stroke")):
+        drag(page, *places)
+    expect(page.locator("#saved")).to_have_text("Saved")
+
+
 def test_judging_a_cohort_by_keyboard(serve, visit, out):
     record = read_record(out, "phantom06")
     structures = replace(record.structures[0], name=MARKUP), *record.structures[1:]
@@ -135,8 +142,7 @@ def test_the_viewer(server, visit):
 def test_correcting_refining_and_learning(server, visit, out, quick_library):
     page, labels = visit(server.url), labels_in(out)
     page.keyboard.press("b")
-    drag(page)
-    expect(page.locator("#saved")).to_have_text("Saved")
+    stroke(page)
     painted = labels_in(out)
     changed = np.nonzero(painted != labels)
     assert set(painted[changed]) == {1} and len(set(changed[2])) == 1
@@ -153,8 +159,7 @@ def test_correcting_refining_and_learning(server, visit, out, quick_library):
 
     page.locator("#structures input").first.uncheck()
     page.keyboard.press("e")
-    drag(page, (0.1, 0.5), (0.9, 0.5))
-    expect(page.locator("#saved")).to_have_text("Saved")
+    stroke(page, (0.1, 0.5), (0.9, 0.5))
     assert np.array_equal(labels_in(out) == 1, painted == 1)  # it is hidden
     page.locator("#structures input").first.check()
     drag(page)
@@ -177,11 +182,13 @@ def test_no_stroke_is_lost_to_a_second_tab_or_a_killed_server(
             tabs = visit(url), visit(url)
             for tab, height in zip(tabs, (0.1, 0.9), strict=True):
                 tab.keyboard.press("b")
-                drag(tab, (0.3, height), (0.7, height))
-                expect(tab.locator("#saved")).to_have_text("Saved")
+                stroke(tab, (0.3, height), (0.7, height))
                 counts.append(np.count_nonzero(labels_in(out) == 1))
+            tabs[1].reload()  # to have seen both strokes, whichever tab has sent them
+            shows(tabs[1], NAME)
         finally:
             run.kill()
+    tabs[1].keyboard.press("b")
     drag(tabs[1], (0.9, 0.3), (0.9, 0.7))
     tabs[1].keyboard.press("a")
     expect(tabs[1].locator("#banner")).to_contain_text("2 unsaved changes")

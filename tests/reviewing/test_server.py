@@ -2,6 +2,7 @@
 
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from urllib.parse import urlsplit
 
 import nibabel
@@ -16,7 +17,7 @@ from atlasweave.formats.labels.reading import read_labels
 from atlasweave.formats.scans import read_scan
 from atlasweave.image.axis_order import AxisOrder
 from atlasweave.image.grid import Grid
-from atlasweave.results.records import read_record
+from atlasweave.results.records import read_record, write_record
 from atlasweave.results.scan_files import scan_group
 from atlasweave.runtime import atomic
 from atlasweave.workflows.segment import label_scan
@@ -273,6 +274,15 @@ def test_a_stroke_waits_while_files_are_moved_in(client, out):
             paint(out / f"{NAME}.nii.gz", (0, 0, 0), 2)
         assert stroke.result()["can_undo"]
     assert labels_in(out)[0, 0, 0] == 2
+
+
+def test_a_scan_opens_at_the_structure_that_a_doubt_names(serve, out):
+    record = read_record(out, NAME)
+    first, second, *rest = record.structures
+    named = replace(first, name="rib 1"), replace(second, name="rib 12"), *rest
+    write_record(out, replace(record, structures=named, doubts=("rib 12 may have failed.",)))
+    opening = Client(serve().url).get("scan", name=NAME)
+    assert opening["focus"] == second.id
 
 
 def test_each_channel_has_its_slices(serve, phantom_dataset, tmp_path):

@@ -4,7 +4,8 @@ from base64 import b64encode
 from collections.abc import Iterable, Sequence
 from html import escape
 
-from atlasweave.evaluation.table import cell, volume_cell
+from atlasweave.evaluation.table import volume_cell
+from atlasweave.report.pages import measurement_table
 from atlasweave.results.records import ScanRecord
 
 _MOST_SCANS = 20
@@ -14,14 +15,10 @@ def scan_html(record: ScanRecord, jpeg: bytes) -> str:
     """The scan's name, picture, doubts and measurements."""
     title = f"<p><b>{escape(record.name)}</b></p>"
     source = f"data:image/jpeg;base64,{b64encode(jpeg).decode()}"
-    picture = f'<img src="{source}" alt="Three planes, with the labels">' * bool(jpeg)
+    picture = f'<img src="{source}" alt="Slices with the labels">' * bool(jpeg)
     doubts = "".join(f"<p>{escape(doubt)}</p>" for doubt in record.warnings)
-    rows = [
-        (s.name, volume_cell(s.volume_ml), cell(s.mean_intensity, ".4g"), cell(s.confidence, ".2f"))
-        for s in record.structures
-    ]
-    header = "Structure", "Volume ml", "Mean intensity", "Confidence"
-    return title + picture + doubts + _table(header, rows)
+    table = measurement_table(record)
+    return title + picture + doubts + _table(table.header, table.rows)
 
 
 def cohort_html(records: Sequence[ScanRecord]) -> str:

@@ -24,7 +24,7 @@ class Card:
     """What the page shows of one scan."""
 
     name: str
-    verdict: str
+    summary: str
     table: Table
     jpeg: bytes | None
     cells: Sequence[str]

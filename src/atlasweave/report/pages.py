@@ -114,37 +114,31 @@ def comparison_page(comparison: Comparison, jpegs: Mapping[str, bytes]) -> Page:
     )
 
 
+def measurement_table(record: ScanRecord) -> Table:
+    rows = [
+        (s.name, volume_cell(s.volume_ml), cell(s.mean_intensity, ".4g"), cell(s.confidence, ".2f"))
+        for s in record.structures
+    ]
+    return Table("", ("Structure", "Volume ml", "Mean intensity", "Expected Dice"), rows)
+
+
 def _segment_card(scan: Triaged, picture: Path | None, review: Reviewed) -> Card:
     record, jpeg = scan.record, None
     if picture:
         with suppress(OSError):
             jpeg = picture.read_bytes()
-    verdict = "Corrected since" if record.corrected else f"Labelled by {record.method}"
+    summary = "Corrected since" if record.corrected else f"Labelled by {record.method}"
     figures = "-", "-", "-"
-    if scan.confidence is not None:
-        least = min(
-            (measurement.confidence, measurement.name)
-            for measurement in record.structures
-            if measurement.confidence is not None
-        )
-        verdict = f"Expected Dice {scan.confidence:.2f}; lowest for {least[1]} ({least[0]:.2f})"
-        figures = cell(scan.confidence, ".2f"), cell(least[0], ".2f"), least[1]
-    rows = [
-        (
-            measurement.name,
-            volume_cell(measurement.volume_ml),
-            cell(measurement.mean_intensity, ".4g"),
-            cell(measurement.confidence, ".2f"),
-        )
-        for measurement in record.structures
-    ]
-    table = Table("", ("Structure", "Volume ml", "Mean intensity", "Expected Dice"), rows)
+    if scan.confidence is not None and (weakest := record.weakest):
+        figures = cell(scan.confidence, ".2f"), cell(weakest.confidence, ".2f"), weakest.name
+        summary = "Expected Dice {0}; lowest for {2} ({1})".format(*figures)
+    table = measurement_table(record)
     picks = [f"Read from {picked(record)}."] if picked(record) else []
     said = ": ".join(filter(None, (review.standing, review.comment)))
     notes = *([f"Review: {said}"] if said else []), *picks, *scan.remarks, *record.notes
     method = "corrected" if record.corrected else record.method
     cells = *figures, method, str(len(scan.doubts)), review.standing or "-"
-    return Card(record.name, f"{verdict}.", table, jpeg, cells, scan.doubts, notes)
+    return Card(record.name, f"{summary}.", table, jpeg, cells, scan.doubts, notes)
 
 
 def _measured(records: Sequence[ScanRecord], figure: str) -> Rows:
@@ -181,12 +175,12 @@ def _worst_first(evaluation: Evaluation) -> list[ScanScores]:
 def _scored_card(
     scan: ScanScores, names: Mapping[int, str], table: Table, jpegs: Mapping[str, bytes]
 ) -> Card:
-    verdict, cells = "Both sides are empty.", ("-", "-", "-")
+    summary, cells = "Both sides are empty.", ("-", "-", "-")
     if scan.scores:
         worst = min(scan.scores, key=lambda score: score.dice)
         cells = mean, least, structure = cell(scan.mean_dice), cell(worst.dice), names[worst.id]
-        verdict = f"Mean Dice {mean}; lowest for {structure} ({least})."
-    return Card(scan.name, verdict, table, jpegs.get(scan.name), cells)
+        summary = f"Mean Dice {mean}; lowest for {structure} ({least})."
+    return Card(scan.name, summary, table, jpegs.get(scan.name), cells)
 
 
 def _scans(count: int) -> str:

@@ -1,9 +1,10 @@
 """Finding what a person has made of a scan's label maps."""
 
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
 from atlasweave.formats.files import Refusal, ending_of, name_of
@@ -27,9 +28,19 @@ _EDITORS_ENDINGS = ".nii", ".nrrd", ".seg.nrrd"
 class EditedLabels:
     file: str
     """The label map that was edited last."""
+    checksum: str
+    """Its hash. That is taken before it is read, so that a save in between counts as a new edit."""
     labels: LabelMap
-    superseded: list[str]
+    superseded: Sequence[str] = ()
     """Earlier corrections, in other formats, that differ from it."""
+
+    @classmethod
+    def of(cls, folder: Path, file: str, read: Callable[[], LabelMap]) -> EditedLabels:
+        return cls(file, file_hash(folder / file) or "", read())
+
+    @property
+    def note(self) -> str:
+        return f"{self.file} was corrected, and is kept (--overwrite replaces it)"
 
 
 def unedited_name(name: str) -> str:
@@ -57,8 +68,9 @@ def with_resaved(group: FileGroup, record: ScanRecord | None) -> FileGroup:
     resaved = {}
     for file in edited_files(group):
         if written := group.contents.get(file, models):
-            checksum = file_hash(group.folder / file)  # first, as an editor may save meanwhile
-            if checksum and content_of(group.folder / file, grid, known) == written:
+            path = group.folder / file
+            checksum = file_hash(path)  # first, as an editor may save meanwhile
+            if checksum and content_of(path, grid, known, len(record.frames)) == written:
                 resaved[file] = checksum
     return replace(group, files=group.files | resaved)
 
@@ -76,11 +88,14 @@ def find_correction(
     group: FileGroup, scan: LoadedScan, known: Sequence[Structure]
 ) -> EditedLabels | None:
     """The latest edit. File times do not survive copying, so "latest" means new to the record."""
-    edits = {file: _read(group.folder / file, scan, known) for file in edited_files(group)}
+    edits = {
+        file: EditedLabels.of(group.folder, file, partial(_read, group.folder / file, scan, known))
+        for file in edited_files(group)
+    }
     if not edits:
         return None
-    contents = {file: labels_fingerprint(labels.voxels) for file, labels in edits.items()}
-    recorded = [file for file in edits if file_hash(group.folder / file) == group.origin.correction]
+    contents = {file: labels_fingerprint(edit.labels.voxels) for file, edit in edits.items()}
+    recorded = [file for file in edits if edits[file].checksum == group.origin.correction]
     new = [file for file in edits if file not in recorded and contents[file] != group.origin.labels]
     latest = (new or recorded or list(edits))[0]
     if rivals := [file for file in new if contents[file] != contents[latest]]:
@@ -88,7 +103,7 @@ def find_correction(
         fix = "Move the one that should not count out of the folder"
         raise Refusal(group.folder / latest, problem, fix)
     superseded = [file for file in edits if contents[file] != contents[latest]]
-    return EditedLabels(latest, edits[latest], superseded)
+    return replace(edits[latest], superseded=superseded)
 
 
 def set_aside(folder: Path, file: str) -> str:

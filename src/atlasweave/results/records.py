@@ -59,6 +59,12 @@ class ScanRecord:
     """A time series' measurements in each frame. Its `structures` are the first frame's."""
 
     @property
+    def weakest(self) -> Measurement | None:
+        """The structure with the lowest expected Dice, if the method gives any."""
+        rated = [each for each in self.structures if each.confidence is not None]
+        return min(rated, key=lambda each: (each.confidence, each.name), default=None)
+
+    @property
     def warnings(self) -> tuple[str, ...]:
         """The doubts, led by the failure if there is one."""
         if self.failure is None:

@@ -3,16 +3,13 @@
 import os
 import re
 import uuid
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from msgspec import Struct
 
-from atlasweave.library.library import Library
-from atlasweave.results.origin import LibraryIdentity, location_of
-from atlasweave.results.records import ScanRecord
 from atlasweave.runtime.atomic import published
 from atlasweave.runtime.json_files import read_typed, write_typed
 
@@ -59,6 +56,12 @@ def write_run(folder: Path, run: RunRecord) -> None:
         write_typed(draft, run)
 
 
+def read_runs(folder: Path) -> Iterator[RunRecord]:
+    """Those that can be read, the earliest first."""
+    paths = sorted((folder / RUNS).glob("*.json"))
+    return filter(None, (read_typed(path, RunRecord) for path in paths))
+
+
 def without_folders(message: str, sources: Iterable[object]) -> str:
     """A message with each absolute path cut down to its last part.
 
@@ -69,31 +72,3 @@ def without_folders(message: str, sources: Iterable[object]) -> str:
         if parent.name:
             message = message.replace(f"{parent}{os.sep}", "")
     return _FOLDERS.sub("", message)
-
-
-def libraries_of_0_2(folder: Path) -> dict[str, LibraryEntry]:
-    """The library that release 0.2.0 last used for each scan. Only its run records say."""
-    runs = (read_typed(path, RunRecord) for path in sorted((folder / RUNS).glob("*.json")))
-    return {
-        scan.name: run.library
-        for run in runs
-        if run and Path(run.library.path).is_absolute()
-        for scan in run.scans
-        if scan.status != "failed"
-    }
-
-
-def identity_of_0_2(
-    record: ScanRecord, entry: LibraryEntry | None, library: Library
-) -> LibraryIdentity:
-    """What is known of the library behind a record of 0.2.0. Atlases go by their names there."""
-    fingerprints = {atlas.name: atlas.fingerprint for atlas in library.atlases}
-    atlases = entry.atlases if entry else record.atlases_used
-    names = {structure.id: structure.name for structure in record.structures}
-    if record.corrected:  # it may have labels that the person added
-        names = {label: name for label, name in names.items() if name != f"label_{label}"}
-    return LibraryIdentity(
-        location_of(Path(entry.path)) if entry else "",
-        tuple(fingerprints.get(name, name) for name in atlases),
-        names,
-    )

@@ -16,7 +16,7 @@ from atlasweave.formats.files import listed
 from atlasweave.formats.scans import open_volume
 from atlasweave.library.model_labelled import by_persons
 from atlasweave.methods.registry import choose_method
-from atlasweave.results.runs import RUNS, RunRecord
+from atlasweave.results.runs import read_runs
 from atlasweave.results.scan_files import (
     FORMATS,
     LABELS_ENDING,
@@ -26,7 +26,6 @@ from atlasweave.results.scan_files import (
 from atlasweave.reviewing.session import Session
 from atlasweave.reviewing.tasks import Task
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.json_files import read_typed
 from atlasweave.runtime.progress import Listener
 from atlasweave.workflows.segment import read_inputs, same_atlas
 
@@ -170,9 +169,7 @@ def _methods(session: Session, names: Sequence[str]) -> dict[str, dict[str, Any]
     methods: dict[str, dict[str, Any]] = {
         name: {"method": records[name].method} if name in records else {} for name in names
     }
-    for path in sorted((session.folder / RUNS).glob("*.json")):
-        if (run := read_typed(path, RunRecord)) is None:
-            continue
+    for run in read_runs(session.folder):
         with suppress(InputError):  # an earlier release's options
             choose_method(run.method, options=run.options)
             for name in methods.keys() & {s.name for s in run.scans if s.status == "labelled"}:

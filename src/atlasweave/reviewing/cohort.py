@@ -86,13 +86,12 @@ class Cohort:
 
 
 def _with_triage(row: Row, rank: int, scan: Triaged) -> Row:
-    rated = [(s.confidence, s.name) for s in scan.record.structures if s.confidence is not None]
     return replace(
         row,
         rank=rank,
         corrected=scan.record.corrected,
         confidence=scan.confidence,
-        weakest=min(rated)[1] if rated else "",
+        weakest=scan.record.weakest.name if scan.record.weakest else "",
         doubts=scan.doubts,
         remarks=scan.remarks,
     )

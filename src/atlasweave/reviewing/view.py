@@ -4,6 +4,7 @@ The page indexes voxels towards inferior, posterior and left, along the scan's n
 each slice, read row by row, is in the radiological convention.
 """
 
+import re
 from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any, Literal
@@ -198,7 +199,7 @@ def _most_doubtful(structures: Sequence[Measurement], doubts: Sequence[str]) -> 
     """Of those that were found: one that a doubt names, the least sure one, or the largest."""
 
     def order(each: Measurement) -> tuple[bool, bool, float, float]:
-        is_named = any(each.name in doubt for doubt in doubts)
+        is_named = any(re.search(rf"(?<!\w){re.escape(each.name)}(?!\w)", d) for d in doubts)
         confidence = 1 if each.confidence is None else each.confidence
         return not each.volume_ml, not is_named, confidence, -each.volume_ml
 

@@ -28,7 +28,7 @@ from atlasweave.runtime.hashes import file_hash, file_stamps
 from atlasweave.workflows.job import Job
 from atlasweave.workflows.saving import ScanOutput
 from atlasweave.workflows.segment import Request
-from atlasweave.workflows.time_series import SeriesOutput, fingerprint_of, read_scan_or_series
+from atlasweave.workflows.time_series import fingerprint_of, output_for, read_scan_or_series
 
 type JobOpener = Callable[..., AbstractContextManager[Job]]
 """Opens the library as it is now, for the default method or the one that is named."""
@@ -150,15 +150,10 @@ class OpenResult:
     def _propagate(self, job: Job) -> None:
         if self._restore_unedited():
             return
-        if self.is_series:
-            series = SeriesOutput(job, self.folder, self.frames)
-            if series.correction() or self._reverted(series):
-                series.keep_edit()
-        else:
-            output = ScanOutput(job, self.folder, self.inputs)
-            correction = output.correction() or self._reverted(output)
-            if correction and (error := output.keep(correction).error):
-                raise InputError(error)
+        output = output_for(job, self.folder, self.frames)
+        correction = output.correction() or self._reverted(output)
+        if correction and (error := output.keep(correction).error):
+            raise InputError(error)
 
     def _reverted(self, output: ScanOutput) -> EditedLabels | None:
         """The labels, if they were painted back into the very file that `segment` last wrote."""
@@ -167,7 +162,7 @@ class OpenResult:
         # That file may have been made from a correction. Only the model's own counts as unedited.
         models = {self._file: group.files.get(unedited_name(self.name), "")}
         output.group = replace(group, files=group.files | models, replaced={})
-        return EditedLabels(self._file, self._read(), [])
+        return EditedLabels.of(self.folder, self._file, self._read)
 
     def _read(self) -> LabelMap:
         path, scan = self.folder / self._file, self.inputs.loaded

@@ -17,7 +17,8 @@ from atlasweave.methods.registry import Method
 from atlasweave.results.checksums import FileGroup
 from atlasweave.results.origin import LibraryIdentity
 from atlasweave.results.records import ScanRecord, picture_name, record_name
-from atlasweave.results.runs import LibraryEntry, identity_of_0_2, libraries_of_0_2
+from atlasweave.results.release_0_2 import identity_of_0_2, libraries_of_0_2
+from atlasweave.results.runs import LibraryEntry
 from atlasweave.results.scan_files import MASKS, NIFTI, label_files, masks_folder, probability_name
 from atlasweave.runtime.errors import InputError
 from atlasweave.runtime.hashes import digest

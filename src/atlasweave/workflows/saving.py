@@ -45,7 +45,7 @@ from atlasweave.results.scan_files import (
 )
 from atlasweave.results.verdicts import review_of
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.hashes import digest, file_hash
+from atlasweave.runtime.hashes import digest
 from atlasweave.workflows.job import Job, Outcome, Result, Status, failure_message
 from atlasweave.workflows.segment import Inputs, Labelled, measure_correction
 lazy from atlasweave.formats.dicom.writing import write_dicom_seg, write_rtstruct
@@ -75,14 +75,18 @@ class ScanOutput:
             return None
         if correction := self.correction():
             return self.keep(correction)
-        return self._if_up_to_date(self.job.files_of(self.name))
+        return self._if_up_to_date() or self._if_accepted()
 
     def reuse_again(self) -> Outcome | None:
         """The same after labelling, during which a person may have corrected or accepted it."""
         self._read_folder()
         return self.reuse()
 
-    def _if_up_to_date(self, wanted: Collection[str]) -> Outcome | None:
+    def _wanted_files(self) -> list[str]:
+        return self.job.files_of(self.name)
+
+    def _if_up_to_date(self) -> Outcome | None:
+        wanted = self._wanted_files()
         if self.earlier and set(wanted) <= set(self._up_to_date()):
             record = replace(self.earlier, failure=None)
             origin = replace(self.origin, labels=self.group.origin.labels)
@@ -90,7 +94,7 @@ class ScanOutput:
                 _update(self.group, record, origin)
             return self._outcome(record, "up to date")
         self.group.refuse_foreign(wanted)
-        return self._if_accepted()
+        return None
 
     def _if_accepted(self) -> Outcome | None:
         """Accepted labels outlast a change of library or method. Missing formats are added."""
@@ -157,12 +161,7 @@ class ScanOutput:
         record, structures = measure_correction(self.inputs, job.library, job.method, labels, named)
         if self.earlier and _figures(self.earlier) == _figures(record):
             record = replace(record, doubts=self.earlier.doubts)  # nothing was mended
-        origin = replace(
-            self.origin,
-            recipe="",
-            correction=file_hash(self.folder / correction.file) or "",
-            labels=labels_fingerprint(labels.voxels),
-        )
+        origin = self._origin_of(correction)
         current = set(group.intact() if origin == group.origin else ())
         current |= set(edited_files(group)) - set(correction.superseded)
         wanted = [self.files[kind] for kind in job.label_formats]
@@ -174,7 +173,7 @@ class ScanOutput:
         keep = [
             file for file in group.files if not (file in outdated or file.startswith(f"{RECORDS}/"))
         ]
-        notes = [f"{correction.file} was corrected, and is kept (--overwrite replaces it)"]
+        notes = [correction.note]
         read_back = partial(self._read_back, structures)
         with group.replacing(origin, overwrite=False, keep=keep, read_back=read_back) as draft:
             errors = self._write_labels(draft, kinds, labels, structures)
@@ -185,6 +184,10 @@ class ScanOutput:
             record = replace(record, labels_file=correction.file, notes=tuple(notes))
             write_record(draft, record, picture)
         return self._outcome(record, "corrected", errors)
+
+    def _origin_of(self, correction: EditedLabels) -> Origin:
+        checksum, content = correction.checksum, labels_fingerprint(correction.labels.voxels)
+        return replace(self.origin, recipe="", correction=checksum, labels=content)
 
     def _structures_of(self, correction: EditedLabels) -> Sequence[Structure]:
         """An edit may have made structures overlap in a way that no atlas's do."""

@@ -23,7 +23,7 @@ from atlasweave.results.records import Measurement, ScanRecord, picture_name, wr
 from atlasweave.results.scan_files import MASKS, NIFTI, masks_folder
 from atlasweave.results.time_series import curves_name, volume_curves
 from atlasweave.runtime.errors import InputError
-from atlasweave.runtime.hashes import digest, file_hash
+from atlasweave.runtime.hashes import digest
 from atlasweave.workflows.job import Job, Outcome, Result, Status
 from atlasweave.workflows.plausibility import check_scan
 from atlasweave.workflows.saving import ScanOutput
@@ -135,13 +135,8 @@ class SeriesOutput(ScanOutput):
         self.origin = replace(self.origin, scan=fingerprint_of(frames))
         self.read = partial(read_label_frames, self.path, frames[0].loaded.scan.grid, len(frames))
 
-    def reuse(self) -> Outcome | None:
-        if self.job.overwrite:
-            return None
-        if self.correction():
-            return self.keep_edit()
-        wanted = [*self.job.files_of(self.name), curves_name(self.name)]
-        return self._if_up_to_date(wanted)
+    def _wanted_files(self) -> list[str]:
+        return [*super()._wanted_files(), curves_name(self.name)]
 
     def correction(self) -> EditedLabels | None:
         self._refuse_others_result()
@@ -150,7 +145,7 @@ class SeriesOutput(ScanOutput):
         if self.group.origin.scan != self.origin.scan:
             raise self._replaced_scan(edited[0])
         try:
-            return EditedLabels(self.files[NIFTI], self.read(), [])
+            return EditedLabels.of(self.folder, self.files[NIFTI], self.read)
         except InputError:
             problem = "was changed after atlasweave wrote it, and is not this series' 4D label map"
             raise Refusal(self.path, problem, "Delete it, or pass --overwrite") from None
@@ -166,27 +161,19 @@ class SeriesOutput(ScanOutput):
             self._write_derived(draft, record, labels, structures, MASKS in self.job.formats)
         return self._outcome(record, "labelled")
 
-    def keep_edit(self) -> Outcome | None:
-        job, checksum = self.job, file_hash(self.path) or ""
-        labels = self.read()  # after the hash, as an editor may save meanwhile
-        content, earlier = labels_fingerprint(labels.voxels), self.group.origin
-        if (
-            self.earlier and content == earlier.labels and not earlier.correction
-        ):  # only saved again
-            self.group = replace(self.group, files=self.group.files | {self.files[NIFTI]: checksum})
-            return self.reuse()
-        named = [each.structure for each in self.earlier.structures] if self.earlier else []
+    def keep(self, correction: EditedLabels) -> Outcome:
+        job, labels = self.job, correction.labels
+        named = self._structures_of(correction)
         measured = [
             measure_correction(
                 frame, job.library, job.method, replace(labels, voxels=voxels), named
             )
             for frame, voxels in zip(self.frames, np.moveaxis(labels.voxels, 3, 0), strict=True)
         ]
-        note = f"{self.path.name} was corrected, and is kept (--overwrite replaces it)"
-        record = replace(_joined([record for record, _ in measured]), notes=(note,))
+        record = replace(_joined([record for record, _ in measured]), notes=(correction.note,))
         found = [structure for _, structures in measured for structure in structures]
         structures = structures_having({structure.id for structure in found}, found)
-        origin = replace(self.origin, recipe="", correction=checksum, labels=content)
+        origin = self._origin_of(correction)
         had_masks = any(file.startswith(f"{MASKS}/") for file in self.group.files)
         keep = self.group.files.keys() & {self.files[NIFTI], unedited_name(self.name)}
         with self.group.replacing(origin, overwrite=False, keep=keep) as draft:

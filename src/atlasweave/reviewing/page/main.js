@@ -1,16 +1,17 @@
 // Joins the list, the viewer and the server.
 
+import { CommentBox } from "./comment.js";
 import { showAbout, StructureList } from "./details.js";
 import { $, counted, toast } from "./dom.js";
 import { listenToKeys } from "./keys.js";
 import { ScanList } from "./list.js";
 import { Outbox } from "./outbox.js";
 import { get, post, Unreachable } from "./server.js";
+import { confirmLearning, TaskBar } from "./tasks.js";
 import { Viewer } from "./viewer.js";
 
 const POLL_MS = 1000;
 const BUSY_POLL_MS = 300;
-const TYPING_PAUSE_MS = 400;
 
 const folder = await get("folder");
 const list = new ScanList(open);
@@ -22,16 +23,16 @@ const viewer = new Viewer({
 });
 const structures = new StructureList(viewer, attempt(goToStructure));
 const outbox = new Outbox(folder.key, { onSaved, onDropped: report, onChange: showSaving });
+const comment = new CommentBox(outbox);
+const taskBar = new TaskBar(() => list.sort());
 
 /** The description of the selected scan; null while it opens, or if it cannot. */
 let scan = null;
 /** Its labels as the user sees them: their revision, or the id of the last edit since. */
 let seen = null;
 let version = -1;
-let task = null;
 let isConnected = true;
 let folderProblems = [];
-let commentTimer = null;
 
 function report(error) {
   if (error instanceof Unreachable) isConnected = false;
@@ -52,7 +53,7 @@ async function open(name) {
   scan = null;
   const row = list.rows.get(name);
   history.replaceState(null, "", `${location.pathname}${location.search}#${encodeURIComponent(name)}`);
-  showComment();
+  comment.show(row);
   showAbout(row, null);
   cover(`Opening ${name}…`, "", "waiting");
   showControls();
@@ -111,7 +112,7 @@ const lastEdit = (name) => outbox.waiting(name, "stroke", "history").at(-1);
 /** Hand over a stroke that is being drawn, and a comment that is being typed. */
 function finishInput() {
   viewer.endDrags();
-  saveComment();
+  comment.save();
 }
 
 function edit(path, body) {
@@ -135,13 +136,6 @@ async function judge(decision) {
   else toast(list.count("open") ? "Every scan in this list has a verdict." : "Every scan has a verdict.");
 }
 
-function saveComment() {
-  if (commentTimer === null) return;
-  clearTimeout(commentTimer);
-  commentTimer = null;
-  outbox.add("comment", { name: list.selected, comment: $("comment").value.trim() });
-}
-
 function onSaved(path, answer) {
   if (path === "stroke" || path === "history") return take(answer);
   list.update([answer]);
@@ -161,7 +155,8 @@ async function startOnceSaved(path, { name }) {
 }
 
 async function start(path, body) {
-  showTask(await post(path, body));
+  taskBar.show(await post(path, body));
+  showControls();
 }
 
 function toggleUncertainty() {
@@ -170,28 +165,12 @@ function toggleUncertainty() {
   if (isMissing) attempt(start)("uncertainty", { name: scan.name });
 }
 
-function confirmLearning() {
-  const accepted = list.count("accepted");
-  const rest = [...list.rows.values()].filter((row) => row.standing !== "accepted" && !row.corrected);
-  $("confirm-title").textContent = `Learn from ${counted(accepted, "accepted scan")}?`;
-  $("confirm-text").textContent =
-    `This adds ${accepted === 1 ? "it" : "them"} to the library “${folder.library}”, ` +
-    `and labels ${counted(rest.length, "other scan")} again. Verdicts lapse where labels change.`;
-  $("confirm").returnValue = "";
-  $("confirm").showModal();
-}
-
 // Showing the state
 
 function cover(title, text, className = "") {
   Object.assign($("cover"), { hidden: false, className });
   $("cover-title").textContent = title;
   $("cover-text").textContent = text;
-}
-
-function showComment() {
-  const { comment } = outbox.waiting(list.selected, "comment").at(-1)?.body ?? list.rows.get(list.selected);
-  $("comment").value = comment;
 }
 
 function showScan() {
@@ -206,10 +185,10 @@ function showControls() {
   $("comment").disabled = !list.rows.get(list.selected)?.labelled;
   $("undo").disabled = !(scan && (scan.can_undo || lastEdit(scan.name)));
   $("redo").disabled = !scan?.can_redo;
-  $("refine").disabled = Boolean(task?.is_running);
+  $("refine").disabled = taskBar.isBusy;
   $("uncertainty").disabled = scan?.frames > 1;
   const accepted = list.count("accepted");
-  $("learn").disabled = !accepted || Boolean(task?.is_running);
+  $("learn").disabled = !accepted || taskBar.isBusy;
   $("learn").textContent = `Learn from ${accepted ? counted(accepted, "accepted scan") : "accepted scans"}`;
 }
 
@@ -226,34 +205,18 @@ function showSaving() {
   showControls();
 }
 
-function showTask(latest) {
-  const isNews = task?.is_running || (task?.number ?? 0) < (latest?.number ?? 0);
-  if (isNews && !latest.is_running && version >= 0) {
-    if (latest.message) toast(latest.message, latest.has_failed);
-    if (latest.reorders) list.sort();
-  }
-  task = latest;
-  $("task").hidden = !task?.is_running;
-  if (task?.is_running) {
-    $("task-text").textContent = task.total > 1 ? `${task.title}: ${task.done} of ${task.total}` : `${task.title}…`;
-    if (task.total > 1) $("task-bar").value = task.done / task.total;
-    else $("task-bar").removeAttribute("value");
-  }
-  showControls();
-}
-
 async function refresh() {
   const state = await get("state", { since: version });
   isConnected = true;
   folderProblems = state.problems;
   list.update(state.rows);
-  showTask(state.task);
+  taskBar.show(state.task);
   version = state.version;
   const row = state.rows.find(({ name }) => name === list.selected);
   if (row) showScan();
   if (row && !scan && $("cover").className !== "waiting") open(row.name); // it may be labelled by now
-  if (row && commentTimer === null && document.activeElement !== $("comment")) showComment();
-  if (outbox.entries.length) outbox.send();
+  if (row) comment.show(row);
+  outbox.send();
   showSaving();
 }
 
@@ -275,7 +238,7 @@ async function refreshScan() {
 async function poll() {
   await refresh().catch(report);
   if (isConnected) await refreshScan().catch(report);
-  setTimeout(poll, task?.is_running ? BUSY_POLL_MS : POLL_MS);
+  setTimeout(poll, taskBar.isBusy ? BUSY_POLL_MS : POLL_MS);
 }
 
 // Starting
@@ -286,15 +249,10 @@ $("undo").onclick = () => stepHistory("undo");
 $("redo").onclick = () => stepHistory("redo");
 $("refine").onclick = () => attempt(startOnceSaved)("refine", { name: scan.name });
 $("uncertainty").onclick = toggleUncertainty;
-$("learn").onclick = confirmLearning;
+$("learn").onclick = () => confirmLearning(list, folder.library);
 $("help").onclick = () => $("keys").showModal();
 $("confirm").onclose = () => $("confirm").returnValue && attempt(startOnceSaved)("learn", {});
 $("discard").onclick = () => outbox.discardRefused();
-$("comment").oninput = () => {
-  clearTimeout(commentTimer);
-  commentTimer = setTimeout(saveComment, TYPING_PAUSE_MS);
-};
-$("comment").onblur = saveComment;
 addEventListener("pagehide", finishInput);
 addEventListener("beforeunload", (event) => {
   finishInput();
