@@ -21,7 +21,7 @@ def misplaced_ball(seed):
     )
     scan = Scan((80 + 60 * truth + random.normal(0, 8, grid.shape)).astype(np.uint8), grid)
     prior = SoftLabels(grid, {1: Region(grid.whole, gaussian(guess, 1))})
-    return FeatureImages(scan, prior, 1), SoftLabels.of(LabelMap(truth.astype(np.uint16), grid))
+    return FeatureImages([scan], prior, 1), SoftLabels.of(LabelMap(truth.astype(np.uint16), grid))
 
 
 def test_gradients_match_finite_differences():
@@ -63,7 +63,7 @@ def test_features_hold_the_voxels_neighbours():
     band = BoundaryFeatures(images, 1)
     features = band.at(np.s_[:])
     assert np.isfinite(features).all()
-    padded = np.pad(images.scan.voxels[band.box].astype(float), 1, "edge")
+    padded = np.pad(images.channels[0].voxels[band.box].astype(float), 1, "edge")
     steps = np.delete(cube_offsets(1), 13, axis=0)
     around = padded[*np.moveaxis(band.voxels[:, None] + 1 + steps, 2, 0)]
     expected = (around - padded[*(band.voxels + 1).T][:, None]) / 32

@@ -143,11 +143,10 @@ def trained():
 
 
 @pytest.mark.parametrize("spacing", [(1, 1, 1), (0.5, 0.6, 1.2), (2, 1, 1)])
-@pytest.mark.parametrize("passes", [1, 2])
-def test_it_learns_to_move_a_boundary_onto_the_edge_at_any_voxel_size(trained, spacing, passes):
+def test_it_learns_to_move_a_boundary_onto_the_edge_at_any_voxel_size(trained, spacing):
     source, truth = misplaced_ball(0, spacing, 300)
     assert source.vote.soft().dice(truth)[300] < 0.8
-    found = inference.predict(source, trained, passes)
+    found = inference.predict(source, trained)
     assert found.resampled(truth.grid).dice(truth)[300] > 0.93
     assert list(found.regions) == [300]
 

@@ -10,7 +10,7 @@ USUAL = Traits(volume_ml=100, grey=120, blur=-3, departure=-2, is_cut=False)
 def estimator(dice=(0.9,) * 12, fits=((0.3, 40), (0.4, 42))):
     truths = [{1: USUAL._replace(volume_ml=ml)} for ml in (*np.linspace(80, 120, 11), 3000)]
     fits = [(*fit, 1) for fit in fits]
-    return QualityEstimator.fit([{1: value} for value in dice], truths, [{1: USUAL}], fits, 2)
+    return QualityEstimator.fit(truths, [{1: value} for value in dice], [{1: USUAL}], fits)
 
 
 def test_confidence_is_the_usual_dice_and_falls_with_each_bad_sign():
@@ -45,16 +45,16 @@ def test_ordinary_variation_raises_no_doubt(changes):
 
 
 def test_a_scan_is_unlike_the_library_by_its_votes_or_its_fit():
-    assert not unlikeness(0.5, 43, estimator())
+    assert not unlikeness(0.5, 43, estimator().fits)
     for agreement, mismatch in (0.01, 43), (0.04, 43), (0.5, 50):
-        assert unlikeness(agreement, mismatch, estimator())
-    assert not unlikeness(0.04, 43, estimator(fits=[(0.06, 42)]))
+        assert unlikeness(agreement, mismatch, estimator().fits)
+    assert not unlikeness(0.04, 43, estimator(fits=[(0.06, 42)]).fits)
 
 
 def test_one_failed_case_among_few_neither_lowers_confidence_nor_excuses_a_misfit():
     quality = estimator((0.85, 0.86, 0.1), [(0.2, 42), (0.2, 43), (0.1, 70)])
     assert quality.confidence(1, USUAL) > 0.8
-    assert unlikeness(0.2, 66, quality)
+    assert unlikeness(0.2, 66, quality.fits)
 
 
 def test_a_slight_asymmetry_counts_only_where_many_atlases_agree_on_it():

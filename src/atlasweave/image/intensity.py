@@ -9,6 +9,7 @@ from atlasweave.runtime.threads import chunks, thread_map
 Window = tuple[float, float]
 
 _SAMPLE_SIZE = 200_000
+_SOFT_TISSUE_HU = -150, 250
 
 
 def sample_of(voxels: np.ndarray) -> np.ndarray:
@@ -49,6 +50,16 @@ def to_bytes(scan: Volume, window: Window) -> ByteImage:
 
     thread_map(convert, chunks(len(result), max(2**19 // result[0].size, 1)))
     return ByteImage(result, scan.grid)
+
+
+def soft_tissue_bytes(scan: Volume, window: Window) -> ByteImage:
+    """`to_bytes` for CT, with at least half of the grey levels for the window's soft tissues."""
+    low, high = np.clip(_SOFT_TISSUE_HU, *window).tolist()
+    if not 0 < 2 * (high - low) < window[1] - window[0]:
+        return to_bytes(scan, window)
+    gain = (window[1] - window[0]) / (high - low) - 2
+    stretched = scan.voxels + np.float32(gain) * scan.voxels.clip(low, high)
+    return to_bytes(Volume(stretched, scan.grid), (window[0] + gain * low, window[1] + gain * high))
 
 
 def matched(scan: ByteImage, reference: ByteImage, samples: np.ndarray) -> ByteImage:

@@ -29,7 +29,7 @@ def correct(images: FeatureImages, perceptron: Perceptron, indices: Collection[i
     largest_first = sorted(indices, key=lambda index: -regions[index].values.size)
     revised = regions | dict(zip(largest_first, thread_map(revise, largest_first), strict=True))
     kept = {index: region for index, region in revised.items() if region}
-    return SoftLabels(images.scan.grid, kept).capped()
+    return SoftLabels(images.current.grid, kept).capped()
 
 
 def centred_for_dice(probabilities: np.ndarray) -> np.ndarray:

@@ -33,7 +33,7 @@ _PROFILE = [
     *((channel, step) for channel in (_NEAR, _RIVALS) for step in (-2.5, 2.5)),
 ]
 """Steps along the boundary's normal, in units, with their channels."""
-_CHANNELS = 26
+_CHANNELS, _CHANNELS_PER_FURTHER_IMAGE = 26, 6
 _RADIUS = 4
 """How far a boundary may move, in units."""
 _GREY = 32
@@ -42,19 +42,24 @@ _GREY = 32
 
 @dataclass(frozen=True, eq=False)
 class FeatureImages:
-    """A byte scan and its probabilities, on one grid."""
+    """A scan's channels and its probabilities, on one grid."""
 
-    scan: ByteImage
+    channels: Sequence[ByteImage]
     current: SoftLabels
     unit_mm: float
     """The length by which all sizes here are scaled."""
 
     @cached_property
+    def intensities(self) -> list[tuple[np.ndarray, np.ndarray]]:
+        """Each channel, raw and smoothed."""
+        sigmas = 0.8 * self.unit_mm / self.current.grid.spacing_mm
+        raws = [channel.voxels * np.float32(1 / _GREY) for channel in self.channels]
+        return [(raw, gaussian(raw, sigmas)) for raw in raws]
+
+    @cached_property
     def filtered(self) -> list[np.ndarray]:
-        """The image at three scales, its texture, the chance of any structure, and its slopes."""
-        unit = self.unit_mm / self.scan.grid.spacing_mm
-        raw = self.scan.voxels * np.float32(1 / _GREY)
-        smooth = gaussian(raw, 0.8 * unit)
+        """The first channel at three scales, its texture, any structure's odds, and its slopes."""
+        unit, (raw, smooth) = self.unit_mm / self.current.grid.spacing_mm, self.intensities[0]
         texture = gaussian(np.abs(raw - smooth), 1.2 * unit)
         broad, anything = gaussian(smooth, 2 * unit), self.current.total()
         return [raw, smooth, broad, texture, anything, *_slopes(smooth, unit)]
@@ -64,7 +69,7 @@ class BoundaryFeatures:
     """The voxels that may change sides for one structure, and their features."""
 
     def __init__(self, images: FeatureImages, index: int) -> None:
-        region, whole = images.current.regions[index], images.scan.grid
+        region, whole = images.current.regions[index], images.current.grid
         region = region.trimmed(0.05 * region.values.max()) or region
         self.box = whole.grow(region.box, (_RADIUS + 2) * images.unit_mm)
         self.probability = images.current.regions[index].within(self.box)
@@ -76,7 +81,8 @@ class BoundaryFeatures:
         near = np.abs(self._depth) <= np.where(self._inside, 0.7, 1) * np.float32(_RADIUS)
         doubtful = (self.probability > 0.03) & (self.probability < 0.95)
         self.voxels = np.argwhere(near | doubtful)
-        self._channels = np.empty((_CHANNELS, *near.shape), np.float32)
+        count = _CHANNELS + _CHANNELS_PER_FURTHER_IMAGE * (len(images.channels) - 1)
+        self._channels = np.empty((count, *near.shape), np.float32)
         for channel, values in zip(self._channels, self._make_channels(), strict=True):
             channel[:] = values
 
@@ -94,7 +100,7 @@ class BoundaryFeatures:
         profile = np.array(_PROFILE, np.float32)
         _sample(channels, voxels, probes, profile, self._unit.astype(np.float32), result)
         corner = np.array([span.start for span in self.box])
-        beyond = np.array(self._scene.scan.grid.shape) - 1 - corner
+        beyond = np.array(self._scene.current.grid.shape) - 1 - corner
         # Labels often stop short of the first and last slices.
         result[:, sampled : sampled + 3] = np.minimum(voxels + corner, 3)
         result[:, sampled + 3 :] = np.minimum(beyond - voxels, 3)
@@ -124,6 +130,10 @@ class BoundaryFeatures:
         yield from self._likeness(smooth)
         yield from self._edges(slopes, far)
         yield from self._paths(smooth, core)
+        for further in images.intensities[1:]:
+            raw, smooth = (image[box] for image in further)
+            level = np.median(_thinned(smooth[core]))
+            yield from (raw - level, smooth - level, *self._likeness(smooth))
 
     def _surroundings(
         self, relative: np.ndarray, rivals: np.ndarray, background: np.ndarray

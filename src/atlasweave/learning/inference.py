@@ -1,6 +1,5 @@
 """Running the U-Net over a whole region, tile by tile."""
 
-from dataclasses import replace
 from itertools import product
 
 import numpy as np
@@ -24,28 +23,9 @@ _REACH_VOXELS = 10
 """How far beyond the faintest vote the network looks. It sees no further."""
 
 
-def predict(source: NetworkInput, unet: UNet, passes: int = 1) -> SoftLabels:
-    """The U-Net's probabilities, on a grid as near to the scan's as it can cope with.
-
-    Each further pass takes the last one's answer as its vote.
-    """
+def predict(source: NetworkInput, unet: UNet) -> SoftLabels:
+    """The U-Net's probabilities, on a grid as near to the scan's as it can cope with."""
     grid = source.grid.with_spacing(unet.spacing_for(source.grid.spacing_mm))
-    for _ in range(passes):
-        source = replace(source, vote=_one_pass(source, unet, grid))
-    return source.vote.soft()
-
-
-def likeliest(unet: UNet, patch: Patch, indices: np.ndarray) -> Shares:
-    """The network's answer for one patch, among the labels `indices`."""
-    features = unet.features(patch)[0].reshape(1, 1, -1, LANES)
-    found, vote = Shares.empty(patch.image.shape[:3], VOTE_RANKS), patch.vote.flat()
-    for run in chunks(len(vote.labels), _VOXELS_AT_ONCE):
-        values, _ = unet.probabilities(features[:, :, run], vote.part(run), indices)
-        keep_likeliest(values, indices, vote.amounts[run], *found.flat().part(run))
-    return found
-
-
-def _one_pass(source: NetworkInput, unet: UNet, grid: Grid) -> ShareMap:
     result = Shares.empty(grid.shape, VOTE_RANKS)
     result.amounts[..., 0] = WHOLE
 
@@ -60,7 +40,17 @@ def _one_pass(source: NetworkInput, unet: UNet, grid: Grid) -> ShareMap:
             whole[tile] = values
 
     thread_map(fill, _tiles(source.vote, grid))
-    return ShareMap(result, grid, unet.no_vote)
+    return ShareMap(result, grid, unet.no_vote).soft()
+
+
+def likeliest(unet: UNet, patch: Patch, indices: np.ndarray) -> Shares:
+    """The network's answer for one patch, among the labels `indices`."""
+    features = unet.features(patch)[0].reshape(1, 1, -1, LANES)
+    found, vote = Shares.empty(patch.image.shape[:3], VOTE_RANKS), patch.vote.flat()
+    for run in chunks(len(vote.labels), _VOXELS_AT_ONCE):
+        values, _ = unet.probabilities(features[:, :, run], vote.part(run), indices)
+        keep_likeliest(values, indices, vote.amounts[run], *found.flat().part(run))
+    return found
 
 
 def _tiles(vote: ShareMap, grid: Grid) -> list[Box]:

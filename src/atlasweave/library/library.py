@@ -18,7 +18,7 @@ class Learned:
     """What `auto` learns by labelling each atlas from the others."""
 
     arrays: Arrays = field(default_factory=dict)
-    """The networks, the clean-up rules and the confidence model. Empty for a lone atlas."""
+    """The networks, the clean-up rules and the confidence model."""
     atlas_dice: dict[str, dict[int, float]] = field(default_factory=dict)
     """Out-of-fold Dice, by atlas name and label id."""
 

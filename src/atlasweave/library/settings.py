@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from atlasweave.image.bias import STRONG, WEAK, without_bias
-from atlasweave.image.intensity import Window, own_window, to_bytes
+from atlasweave.image.intensity import Window, own_window, soft_tissue_bytes, to_bytes
 from atlasweave.image.volumes import ByteImage, Scan
 
 
@@ -30,12 +30,13 @@ class Settings:
         """The side of what is searched for and aligned: the region with its surroundings."""
         return self.region_mm + self.surroundings_mm
 
-    def windowed(self, scan: Scan, *, evenly: bool = False) -> ByteImage:
+    def windowed(self, scan: Scan, *, evenly: bool = False, soft_tissue: bool = False) -> ByteImage:
         """The scan as bytes. Crop it first, to window a region by its own values.
 
-        MR loses any strong shading, and with `evenly` a weak one too.
+        MR loses any strong shading, and with `evenly` a weak one too. With `soft_tissue`, CT keeps
+        its contrast there however much bone and air the window holds.
         """
         if self.hounsfield_window:
-            return to_bytes(scan, self.hounsfield_window)
+            return (soft_tissue_bytes if soft_tissue else to_bytes)(scan, self.hounsfield_window)
         even = without_bias(scan, WEAK if evenly else STRONG)
         return to_bytes(even, own_window(even.voxels))

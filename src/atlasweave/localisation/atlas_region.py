@@ -4,10 +4,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atlasweave.image.grid import Box, bounding_box
+from atlasweave.image.grid import bounding_box
 from atlasweave.image.resample import rescale_scan, warp_labels
 from atlasweave.image.soft_labels import SoftLabels
-from atlasweave.image.volumes import UNANNOTATED, ByteImage, LabelMap, Scan
+from atlasweave.image.volumes import UNANNOTATED, ByteImage, LabelMap
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.settings import Settings
 
@@ -24,11 +24,14 @@ class CroppedAtlas:
     """Of the labels' box."""
 
 
-def crop_atlas(atlas: Atlas, settings: Settings, margin_mm: float) -> CroppedAtlas:
+def crop_atlas(
+    atlas: Atlas, settings: Settings, margin_mm: float, *, soft_tissue: bool = False
+) -> CroppedAtlas:
     scan, labels = atlas.scan(), atlas.labels()
     labelled = bounding_box(labels.voxels) or scan.grid.whole
     box = scan.grid.grow(labelled, margin_mm)
-    image, soft = fine_image(scan, box, settings), SoftLabels.of(labels.crop(box))
+    image = fine_image(settings.windowed(scan.crop(box), soft_tissue=soft_tissue), settings)
+    soft = SoftLabels.of(labels.crop(box))
     corners_mm = scan.grid.crop(labelled).corners_mm
     fine = soft.resampled(image.grid).labels()
     if atlas.annotated() is not None:
@@ -37,7 +40,5 @@ def crop_atlas(atlas: Atlas, settings: Settings, margin_mm: float) -> CroppedAtl
     return CroppedAtlas(image, fine, soft, corners_mm)
 
 
-def fine_image(scan: Scan, box: Box, settings: Settings, *, evenly: bool = False) -> ByteImage:
-    """A part of a scan, windowed by itself, at the library's fine voxel size."""
-    windowed = settings.windowed(scan.crop(box), evenly=evenly)
+def fine_image(windowed: ByteImage, settings: Settings) -> ByteImage:
     return rescale_scan(windowed, windowed.grid.coarsened(settings.fine_mm))

@@ -15,7 +15,7 @@ from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import Manifest, read_manifest
-from atlasweave.library.mirrors import unmirrored
+from atlasweave.library.mirrors import unmirrored, with_mirror_images
 from atlasweave.library.model_labelled import by_persons, giving_way, with_scores
 from atlasweave.library.store import LearnedArraysError, open_library, read_learned, writing
 from atlasweave.library.subjects import likeness_notes
@@ -158,13 +158,17 @@ def _with_atlases(
     folder: Path, manifest: Manifest, atlases: Sequence[Atlas], named: Iterable[Structure] = ()
 ) -> Library:
     """Learn from these atlases. A library of an earlier release is configured again too."""
-    settings = None
+    settings = earlier = None
     with suppress(LearnedArraysError):
         if is_current(manifest):
-            settings, _ = read_learned(folder, manifest)
+            settings, learned = read_learned(folder, manifest)
+            known = with_mirror_images(manifest.stored_atlases(folder), manifest.mirror)
+            earlier = Library(known, manifest.structures, settings, learned)
     # Structures keep their indices, on which the atlases' derived arrays depend.
     atlases, structures = gathered(atlases, named, first=manifest.structures)
     mirror, seed = manifest.mirror is not None, manifest.seed(folder)
-    library = assemble(atlases, structures, mirror=mirror, seed=seed, settings=settings)
+    library = assemble(
+        atlases, structures, mirror=mirror, seed=seed, settings=settings, earlier=earlier
+    )
     library = with_scores(library, manifest.atlas_dice)
     return save(folder, library, manifest.stored_atlases(folder), is_chosen=manifest.is_chosen)

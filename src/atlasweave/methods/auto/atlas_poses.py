@@ -1,6 +1,6 @@
 """Turning the atlases so that their anatomy lies alike, whatever their headers say."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from statistics import mode
@@ -37,6 +37,14 @@ def alike_in_pose(library: Library) -> Library:
     # Most scans will lie as most atlases' headers say, and then need no turning.
     back = mode(atlas.axis_order for atlas in atlases).inverse
     return replace(library, atlases=tuple(a.reordered(a.axis_order.then(back)) for a in atlases))
+
+
+def joined_in_pose(library: Library, added: Collection[str]) -> Library:
+    """The library with the added atlases in the axis order that suits the others."""
+    settled = {atlas.name: atlas for atlas in library.atlases if atlas.name not in added}
+    new = tuple(atlas for atlas in library.atlases if atlas.name in added)
+    turned = {a.name: a for a in _turned(replace(library, atlases=new), [*settled.values()])}
+    return replace(library, atlases=tuple((settled | turned)[a.name] for a in library.atlases))
 
 
 def _typical(library: Library) -> Atlas:

@@ -1,8 +1,4 @@
-"""The corrector as the last stage.
-
-It learns from the votes' errors, and mends the U-Net's too: it is too small to learn the atlases
-by heart, and so errs in other ways.
-"""
+"""The corrector, which moves the boundaries of the vote's smaller structures."""
 
 from collections.abc import Sequence
 
@@ -27,8 +23,8 @@ def train_corrector(library: Library, cases: Sequence[LeftOutCase]) -> Perceptro
     seed, count = library.settings.seed, min(_EXAMPLES_PER_CASE, _MOST_EXAMPLES // len(cases))
 
     def gather(case: LeftOutCase) -> list[Examples]:
-        images = _images(library, case.voted, case.voted.vote)
-        truth = case.truth().resampled(images.scan.grid)
+        images = _images(library, case.voted)
+        truth = case.truth().resampled(images.current.grid)
         known = set(case.atlas.known_indices) & set(_smallest(images.current))
         return examples_from(images, truth, known, count=count, seed=seed)
 
@@ -39,10 +35,12 @@ def train_corrector(library: Library, cases: Sequence[LeftOutCase]) -> Perceptro
 
 
 def corrected(
-    library: Library, voted: Voted, found: SoftLabels, corrector: Perceptron
-) -> SoftLabels:
-    images = _images(library, voted, found)
-    return correct(images, corrector, _smallest(images.current))
+    library: Library, voted: Voted, corrector: Perceptron
+) -> tuple[SoftLabels, list[int]]:
+    """All of the vote's structures, and the indices of those that the corrector has moved."""
+    images = _images(library, voted)
+    indices = _smallest(images.current)
+    return correct(images, corrector, indices), indices
 
 
 def _smallest(soft: SoftLabels) -> list[int]:
@@ -53,6 +51,6 @@ def _smallest(soft: SoftLabels) -> list[int]:
     return ordered[: np.searchsorted(np.cumsum(sorted(sizes.values())), _MOST_BOXED_VOXELS)]
 
 
-def _images(library: Library, voted: Voted, current: SoftLabels) -> FeatureImages:
-    scan = voted.channels[0]
-    return FeatureImages(scan, current.resampled(scan.grid), library.settings.fine_mm)
+def _images(library: Library, voted: Voted) -> FeatureImages:
+    vote = voted.vote.resampled(voted.channels[0].grid)
+    return FeatureImages(voted.channels, vote, library.settings.fine_mm)

@@ -1,7 +1,7 @@
 """Reasons to distrust a result, for the whole scan and for each structure, in the user's words."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -27,39 +27,44 @@ _SIZE_FACTOR = 2
 _GREY_MARGIN = 50
 _REMNANT_SHARE, _REMNANT_BLUR = 1 / 3, 0.5
 """So far below the least volume, and with blur that adds so much, a structure is not there."""
+_LEAST_DICE_WITH_VOTE = 0.5
+"""For a library too small to show what is usual."""
+_CAUSES = (
+    "its outline is unclear in the scan",
+    "the scan and the atlases disagree on where it lies",
+    "it came out unusually small",
+)
 _MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
 class Verdict:
     doubts: tuple[str, ...]
-    confidence: Mapping[int, float] = field(default_factory=dict)
-    absent: frozenset[int] = frozenset()
+    confidence: Mapping[int, float]
+    absent: frozenset[int]
     """The structures of which the result holds only a remnant."""
 
 
 def judged(
-    library: Library, voted: Voted, traits: Mapping[int, Traits], quality: QualityEstimator | None
+    library: Library, voted: Voted, traits: Mapping[int, Traits], quality: QualityEstimator
 ) -> Verdict:
-    unlike = unlikeness(voted.location.agreement, voted.mismatch, quality)
+    unlike = unlikeness(voted.location.agreement, voted.mismatch, quality.fits)
     doubts = *_mirror_doubts(library, voted, quality), *unlike
-    if quality is None:
-        return Verdict(doubts)
-    known = np.flatnonzero(np.isfinite(quality.usual_dice)).tolist()
+    known, scored = quality.volumes_ml, quality.usual_dice
     traits = {index: seen for index, seen in traits.items() if index in known}
     absent = frozenset(index for index in traits if _is_remnant(index, traits[index], quality))
     traits = {index: seen for index, seen in traits.items() if index not in absent}
     reasons = {
         index: reason
         for index in known
-        if quality.usual_dice[index] >= _RELIABLE_DICE
+        if scored.get(index, 1) >= _RELIABLE_DICE
         and (
             reason := trouble(index, traits[index], quality)
             if index in traits
             else _missing(index, voted.vote, quality)
         )
     }
-    confidence = {index: quality.confidence(index, seen) for index, seen in traits.items()}
+    confidence = {n: quality.confidence(n, seen) for n, seen in traits.items() if n in scored}
     worst = sorted(reasons, key=lambda index: confidence.get(index, 0))
     doubts += tuple(f"{_name(library, index)} {reasons[index]}." for index in worst[:_MOST_NAMED])
     if rest := [_name(library, index) for index in worst[_MOST_NAMED:]]:
@@ -71,7 +76,7 @@ def trouble(index: int, traits: Traits, quality: QualityEstimator) -> str | None
     """What is wrong with a structure that was found, as the rest of a sentence."""
     (least_ml, _, most_ml), volume_ml = quality.volumes_ml[index], traits.volume_ml
     # A few atlases show only a part of what is normal.
-    factor = _SIZE_FACTOR * (1 + 2 / len(quality.mismatches) ** 1.5)
+    factor = _SIZE_FACTOR * (1 + 2 / max(len(quality.fits), 1) ** 1.5)
     if volume_ml > factor * most_ml or (volume_ml < least_ml / factor and not traits.is_cut):
         return (
             f"is implausibly {'large' if volume_ml > most_ml else 'small'}: {_ml(volume_ml)} ml, "
@@ -80,32 +85,29 @@ def trouble(index: int, traits: Traits, quality: QualityEstimator) -> str | None
     darkest, _, brightest = quality.greys[index]
     if not darkest - _GREY_MARGIN < traits.grey < brightest + _GREY_MARGIN:
         return f"is much {'darker' if traits.grey < darkest else 'brighter'} than in the atlases"
+    if index not in quality.usual_dice:
+        is_far = traits.departure > np.log(1 - _LEAST_DICE_WITH_VOTE)
+        return f"may be wrong, as {_CAUSES[1]}" if is_far else None
     expected, usual = quality.confidence(index, traits), quality.usual_dice[index]
     excess = quality.excess(index, traits)
     if expected >= _DOUBTFUL_DICE or sum(excess) < np.log(_DOUBTFUL_ODDS):
         return None
-    causes = (
-        "its outline is unclear in the scan",
-        "the scan and the atlases disagree on where it lies",
-        "it came out unusually small",
-    )
-    cause = causes[np.argmax(excess)]
+    cause = _CAUSES[np.argmax(excess)]
     return f"may be wrong, as {cause}: its expected Dice is {expected:.2f}, against {usual:.2f}"
 
 
-def unlikeness(
-    agreement: float, mismatch: float, quality: QualityEstimator | None
-) -> tuple[str, ...]:
+def unlikeness(agreement: float, mismatch: float, fits: np.ndarray) -> tuple[str, ...]:
+    agreements, mismatches, _ = fits.T
     # Where one small structure is labelled, few votes agree even on the atlases.
-    if agreement < min(_LEAST_AGREEMENT, 0.5 * np.median(quality.agreements) if quality else 1):
+    if agreement < min(_LEAST_AGREEMENT, 0.5 * np.median(agreements) if fits.size else 1):
         return (
             "The scan is unlike the library: the atlases do not agree on where they lie in it.",
         )
     limit = _MOST_MISMATCH
-    if quality:
+    if fits.size:
         # An atlas that was itself misplaced must not excuse a misplaced scan.
-        usual = np.median(quality.mismatches)
-        limit = float(usual * np.clip((quality.mismatches.max() / usual) ** 1.5, 1.15, 1.5))
+        usual = np.median(mismatches)
+        limit = float(usual * np.clip((mismatches.max() / usual) ** 1.5, 1.15, 1.5))
     if mismatch > limit:
         return ("The scan is unlike the library: even aligned, the atlases do not resemble it.",)
     return ()
@@ -120,14 +122,16 @@ def seems_mirrored(asymmetry: float, of_atlases: np.ndarray) -> bool:
 
 
 def _is_remnant(index: int, traits: Traits, quality: QualityEstimator) -> bool:
-    is_small = traits.volume_ml < _REMNANT_SHARE * quality.volumes_ml[index, 0]
-    return is_small and not traits.is_cut and quality.excess(index, traits)[0] > _REMNANT_BLUR
+    is_small = traits.volume_ml < _REMNANT_SHARE * quality.volumes_ml[index].least
+    if traits.is_cut or not is_small or index not in quality.usual_dice:
+        return False
+    return quality.excess(index, traits)[0] > _REMNANT_BLUR
 
 
 def _missing(index: int, vote: SoftLabels, quality: QualityEstimator) -> str | None:
     """A structure that lies mostly beyond the view is not missed."""
     voted_ml = vote.regions[index].values.sum() * vote.grid.voxel_ml if index in vote.regions else 0
-    if voted_ml < _REMNANT_SHARE * quality.volumes_ml[index, 0]:
+    if voted_ml < _REMNANT_SHARE * quality.volumes_ml[index].least:
         return None
     return "was not found where the atlases have it: it is absent, or unlike theirs"
 
@@ -142,9 +146,7 @@ def _ml(volume_ml: float) -> str:
     return f"{float(f'{volume_ml:.2g}'):g}"
 
 
-def _mirror_doubts(
-    library: Library, voted: Voted, quality: QualityEstimator | None
-) -> tuple[str, ...]:
+def _mirror_doubts(library: Library, voted: Voted, quality: QualityEstimator) -> tuple[str, ...]:
     mirrored_share = np.mean([atlas.axis_order.mirrors for atlas in library.atlases])
     if mirrored_share >= _MIXED_HANDEDNESS:
         return ()
@@ -153,7 +155,7 @@ def _mirror_doubts(
             "Its anatomy is a mirror image of the atlases', so its header or theirs has left and "
             "right exchanged, or the slices reversed. The labels follow the anatomy.",
         )
-    if quality and seems_mirrored(voted.asymmetry, quality.asymmetries):
+    if seems_mirrored(voted.asymmetry, quality.fits[:, 2]):
         return (
             "Its mirror image fits the atlases a little better than it does. The labels follow "
             "the header: check that it does not have left and right exchanged.",

@@ -1,5 +1,6 @@
 """Atlases in the role of new scans, each voted on by those of other subjects."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -7,9 +8,11 @@ import numpy as np
 
 from atlasweave.formats.labels.sparse import where_annotated
 from atlasweave.fusion.votes import has_vote
+from atlasweave.image.resample import Warp
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.target import Target
 from atlasweave.image.volumes import UNANNOTATED, LabelMap
+from atlasweave.learning.shares import VOTE_RANKS, ShareMap
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.methods.auto.options import AutoOptions
@@ -25,6 +28,9 @@ _GOOD_VOTE_DICE = 0.8
 """Above it, the networks make up for what further voters would add."""
 _VOXELS_IN_HAND = 1e8
 """A case holds about 8 bytes for each voxel of its region."""
+_BENT_VOTES = 8
+_BEND, _BEND_LENGTH = 0.04, 0.2
+"""Shares of the region's side: about what one atlas misses another subject by, and over how far."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,7 +73,7 @@ def voter_count(library: Library) -> int:
         return MANY_VOTERS
 
     def mean_dice(voters: int) -> float:
-        cases = leave_one_out(library, AutoOptions(atlases=voters), _CASES_FOR_VOTERS)
+        cases = leave_one_out(library, voters, evenly_spread(library, _CASES_FOR_VOTERS))
         scores = thread_map(lambda case: case.dice(case.voted.vote), cases)
         return float(np.mean([value for dice in scores for value in dice.values()] or [0]))
 
@@ -76,24 +82,47 @@ def voter_count(library: Library) -> int:
     return MANY_VOTERS if pays else FEW_VOTERS
 
 
-def leave_one_out(library: Library, options: AutoOptions, most: int) -> list[LeftOutCase]:
-    """At most so many cases, spread evenly over the subjects. A lone subject has none."""
+def evenly_spread(library: Library, most: int) -> list[Atlas]:
+    """At most so many atlases, spread evenly over the subjects."""
+    atlases = [atlas for group in library.by_subject for atlas in group]
+    places = np.linspace(0, len(atlases) - 1, min(len(atlases), most)).round()
+    return [atlases[int(place)] for place in places]
+
+
+def leave_one_out(library: Library, voters: int, atlases: Sequence[Atlas]) -> list[LeftOutCase]:
+    """A case for each of some atlases that the others find. A lone subject has none."""
     groups = library.by_subject
     if len(groups) < 2:
         return []
     subject_of = {atlas.name: n for n, group in enumerate(groups) for atlas in group}
-    atlases = [atlas for group in groups for atlas in group]
-    places = np.linspace(0, len(atlases) - 1, min(len(atlases), most)).round()
-    label = partial(_label_from_others, library, options, subject_of)
-    found = spread("Labelling atlases from each other", label, [atlases[int(n)] for n in places])
-    return [case for case in found if case]
+    label = partial(_label_from_others, library, AutoOptions(atlases=voters), subject_of)
+    votes = spread("Labelling atlases from each other", label, atlases)
+    pairs = zip(atlases, votes, strict=True)
+    return [LeftOutCase(atlas, subject_of[atlas.name], voted) for atlas, voted in pairs if voted]
+
+
+def with_bent_votes(library: Library) -> list[LeftOutCase]:
+    """Cases for a library with no other subject: each atlas's vote on itself, bent at random."""
+    atlases, region_mm = evenly_spread(library, _BENT_VOTES), library.settings.region_mm
+    random, cases = np.random.default_rng(library.settings.seed), []
+    for atlas in atlases:
+        target, alone = Target(atlas.scan(), atlas.orientation), replace(library, atlases=(atlas,))
+        if voted := vote_on(alone, target, AutoOptions()):
+            vote = ShareMap.of(voted.vote, VOTE_RANKS)
+            knots = vote.grid.coarsened(_BEND_LENGTH * region_mm)
+            for _ in range(_BENT_VOTES // len(atlases)):
+                bend_mm = _BEND * region_mm * random.uniform(0.5, 1.5)
+                shifts_mm = random.normal(0, bend_mm, (*knots.shape, 3)).astype(np.float32)
+                shares = vote.sampled(vote.grid, Warp(np.eye(4), shifts_mm, knots))
+                bent = replace(vote, shares=shares).soft()
+                cases.append(LeftOutCase(atlas, 0, replace(voted, vote=bent)))
+    return cases
 
 
 def _label_from_others(
     library: Library, options: AutoOptions, subject_of: dict[str, int], atlas: Atlas
-) -> LeftOutCase | None:
+) -> Voted | None:
     subject = subject_of[atlas.name]
     others = tuple(other for other in library.atlases if subject_of[other.name] != subject)
     target = Target(atlas.scan(), atlas.orientation)
-    voted = vote_on(replace(library, atlases=others), target, options)
-    return LeftOutCase(atlas, subject, voted) if voted else None
+    return vote_on(replace(library, atlases=others), target, options)

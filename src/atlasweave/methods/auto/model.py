@@ -1,6 +1,6 @@
 """What `auto` has learned, and how it is stored as plain arrays."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -10,7 +10,7 @@ from atlasweave.methods.auto.network import Network
 from atlasweave.methods.auto.quality import QualityEstimator
 from atlasweave.methods.auto.voting import MANY_VOTERS
 
-EDITION = 7
+EDITION = 8
 """Rises when stored settings or parameters stop fitting the code. Libraries then learn again."""
 
 
@@ -21,15 +21,17 @@ class Model:
     corrector: Perceptron | None = None
     in_one_piece: tuple[int, ...] = ()
     """The structures that the atlases draw as one piece."""
-    quality: QualityEstimator | None = None
+    quality: QualityEstimator = field(default_factory=lambda: QualityEstimator.fit([]))
+    atlas_count: int = 0
+    """How many there were when it was learned from the start."""
 
     def arrays(self) -> Arrays:
         parts = {
-            "vote": {"voters": np.array([self.voters])},
+            "vote": {"counts": np.array([self.voters, self.atlas_count])},
             "network": self.network.arrays() if self.network else {},
             "corrector": self.corrector.arrays() if self.corrector else {},
             "clean_up": {"in_one_piece": np.array(self.in_one_piece, int)},
-            "quality": vars(self.quality) if self.quality else {},
+            "quality": self.quality.arrays(),
         }
         return {f"{part}-{name}": array for part in parts for name, array in parts[part].items()}
 
@@ -41,10 +43,12 @@ class Model:
             parts.setdefault(part, {})[name] = array
         if not parts:
             return cls()
+        voters, atlas_count = parts["vote"]["counts"].tolist()
         return cls(
-            int(parts["vote"]["voters"][0]),
+            voters,
             Network.from_arrays(parts["network"]) if "network" in parts else None,
             Perceptron.from_arrays(parts["corrector"]) if "corrector" in parts else None,
             tuple(parts["clean_up"]["in_one_piece"].tolist()),
-            QualityEstimator(**parts["quality"]) if "quality" in parts else None,
+            QualityEstimator(**parts["quality"]),
+            atlas_count,
         )

@@ -22,8 +22,6 @@ class Network:
     """Puts the atlases' thickest axis first."""
     histogram: np.ndarray
     """Of the structures' grey levels, which all CT scans share. Empty for other modalities."""
-    passes: int = 1
-    """How often it runs, each time on its last answer."""
 
     @classmethod
     def untrained(cls, library: Library, cases: Sequence[Voted]) -> Network:
@@ -37,15 +35,14 @@ class Network:
         return cls(unet, AxisOrder(tuple(axes.tolist())), histogram)
 
     def arrays(self) -> Arrays:
-        own = {"axes": self.order.axes, "histogram": self.histogram, "passes": [self.passes]}
+        own = {"axes": self.order.axes, "histogram": self.histogram}
         return self.unet.arrays() | {name: np.array(value) for name, value in own.items()}
 
     @classmethod
     def from_arrays(cls, arrays: Arrays) -> Network:
         weights = dict(arrays)
         order, histogram = AxisOrder(tuple(weights.pop("axes").tolist())), weights.pop("histogram")
-        passes = int(weights.pop("passes")[0])
-        return cls(UNet.from_arrays(weights), order, histogram, passes)
+        return cls(UNet.from_arrays(weights), order, histogram)
 
     def input_of(self, voted: Voted) -> NetworkInput:
         order, shared = self.order, [self.histogram] if self.histogram.size else []
@@ -54,4 +51,4 @@ class Network:
         return NetworkInput.of(channels, histograms, voted.vote.turned(order))
 
     def redrawn(self, voted: Voted) -> SoftLabels:
-        return predict(self.input_of(voted), self.unet, self.passes).turned(self.order.inverse)
+        return predict(self.input_of(voted), self.unet).turned(self.order.inverse)

@@ -1,8 +1,9 @@
 """The stages of `auto`, in their order."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
-from atlasweave.image.soft_labels import SoftLabels
+from atlasweave.image.soft_labels import Region, SoftLabels, side_by_side
 from atlasweave.image.target import Target
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
@@ -28,39 +29,38 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
         return Estimate(SoftLabels(target.scan.grid, {}), (), doubts=(doubt,))
     found = redrawn(library, voted, model, options)
     traits = traits_of(voted, found)
-    is_far = options.revisit and model.quality and model.quality.departs_far(traits)
+    is_far = options.revisit and model.quality.departs_far(traits)
     if is_far and (again := vote_again(library, target, voted, found, options)):
-        found = _cleaned(_mean(redrawn(library, again, model, options), found), model, options)
+        second = redrawn(library, again, model, options)
+        found = _cleaned(second.blended(found.resampled(second.grid)).capped(), model, options)
         traits = traits_of(voted, found)  # the second vote follows the result, and proves nothing
     verdict = judged(library, voted, traits, model.quality)
     present = {n: region for n, region in found.regions.items() if n not in verdict.absent}
-    found = finished(library, voted, SoftLabels(found.grid, present), model, options)
-    found = smoothed(found, voted.channels[0], options.smoothness).turned(voted.order.inverse)
-    return Estimate(found, voted.voters, verdict.confidence, verdict.doubts)
+    found = smoothed(SoftLabels(found.grid, present), voted.channels[0], options.smoothness)
+    return Estimate(
+        found.turned(voted.order.inverse), voted.voters, verdict.confidence, verdict.doubts
+    )
 
 
 def redrawn(library: Library, voted: Voted, model: Model, options: AutoOptions) -> SoftLabels:
-    """The vote after the first network. How sure that one is tells most about failures."""
-    found = voted.vote
+    """The vote after both networks. They err in different ways, so their mean beats each."""
+    found, moved = voted.vote, list[int]()
+    if model.corrector and options.corrector:
+        found, moved = corrected(library, voted, model.corrector)
     if model.network and options.unet:
-        found = model.network.redrawn(voted)
-    elif model.corrector and options.corrector:
-        found = corrected(library, voted, found, model.corrector)
+        found = _cleaned(found, model, options)
+        found = _mean(model.network.redrawn(replace(voted, vote=found)), found, moved)
     return _cleaned(found, model, options)
 
 
-def finished(
-    library: Library, voted: Voted, found: SoftLabels, model: Model, options: AutoOptions
-) -> SoftLabels:
-    """What was `redrawn`, after the second network if there are two."""
-    if model.network and options.unet and model.corrector and options.corrector:
-        return _cleaned(corrected(library, voted, found, model.corrector), model, options)
-    return found
-
-
-def _mean(first: SoftLabels, second: SoftLabels) -> SoftLabels:
-    """On the first one's grid."""
-    return first.blended(second.resampled(first.grid)).capped()
+def _mean(drawn: SoftLabels, other: SoftLabels, indices: Collection[int]) -> SoftLabels:
+    """For some structures. The rest stay as they are `drawn`."""
+    chosen = {index: region for index, region in other.regions.items() if index in indices}
+    other, regions = SoftLabels(other.grid, chosen).resampled(drawn.grid), dict(drawn.regions)
+    for index in other.regions:
+        box, (first, second) = side_by_side([drawn, other], index)
+        regions[index] = Region(box, (first + second) / 2)
+    return SoftLabels(drawn.grid, regions).capped()
 
 
 def _cleaned(found: SoftLabels, model: Model, options: AutoOptions) -> SoftLabels:

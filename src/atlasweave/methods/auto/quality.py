@@ -1,7 +1,8 @@
 """What is usual for each structure, and the Dice to expect of a result that departs from it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +33,12 @@ class Traits(NamedTuple):
     """The log of the Dice that it loses against the vote."""
     is_cut: bool
     """Whether it touches the edge of the view."""
+
+
+class _Range(NamedTuple):
+    least: float
+    median: float
+    most: float
 
 
 def traits_of(voted: Voted, found: SoftLabels) -> dict[int, Traits]:
@@ -66,48 +73,59 @@ def _log_loss(belief: Region | None, region: Region, chosen: np.ndarray) -> floa
 
 @dataclass(frozen=True, eq=False)
 class QualityEstimator:
-    """Arrays have a row for each structure index, which is NaN if no atlas has it."""
+    """What the atlases show. The first three tables' rows start with a structure's index."""
 
-    usual_dice: np.ndarray
-    usual_losses: np.ndarray
-    """The blur and the departure of held-out atlases."""
-    volumes_ml: np.ndarray
-    greys: np.ndarray
-    """Each has the least, the median and the most among the atlases' own labels."""
-    agreements: np.ndarray
-    mismatches: np.ndarray
-    asymmetries: np.ndarray
-    """Of each atlas, with the others aligned to it."""
+    dice: np.ndarray
+    """Each atlas's, when labelled from the others. A lone subject has none."""
+    losses: np.ndarray
+    """The blur and the departure of held-out atlases' results."""
+    truths: np.ndarray
+    """The volume and the grey level of the atlases' own labels."""
+    fits: np.ndarray
+    """Each atlas's agreement, mismatch and asymmetry, with the others aligned to it."""
 
     @classmethod
     def fit(
         cls,
-        dice: Sequence[Dice],
         truths: Sequence[Mapping[int, Traits]],
-        results: Sequence[Mapping[int, Traits]],
-        fits: Sequence[tuple[float, float, float]],
-        label_count: int,
-    ) -> QualityEstimator | None:
-        """`results` are of held-out atlases. `fits` has each atlas's last three fields."""
-        losses = [(n, t.blur, t.departure) for result in results for n, t in result.items()]
-        if not losses:
-            return None
-        table, usual_dice = np.array(losses), np.full(label_count + 1, np.nan)
-        usual_losses = np.tile(np.median(table[:, 1:], axis=0), (label_count + 1, 1))
-        volumes_ml, greys = np.full((2, label_count + 1, 3), np.nan)
-        for index in set().union(*truths) & set().union(*dice):
-            usual_dice[index] = np.median([scores[index] for scores in dice if index in scores])
-            seen = [truth[index] for truth in truths if index in truth]
-            volumes_ml[index] = _range([traits.volume_ml for traits in seen])
-            greys[index] = _range([traits.grey for traits in seen])
-            if len(rows := table[table[:, 0] == index, 1:]):
-                usual_losses[index] = np.median(rows, axis=0)
-        return cls(usual_dice, usual_losses, volumes_ml, greys, *np.array(fits).T)
+        dice: Sequence[Dice] = (),
+        results: Sequence[Mapping[int, Traits]] = (),
+        fits: Sequence[tuple[float, float, float]] = (),
+    ) -> QualityEstimator:
+        scores = [row for each in dice for row in each.items()]
+        losses = [(n, t.blur, t.departure) for each in results for n, t in each.items()]
+        drawn = [(n, t.volume_ml, t.grey) for each in truths for n, t in each.items()]
+        tables = (np.reshape(rows, (-1, 3)) for rows in (losses, drawn, fits))
+        return cls(np.reshape(scores, (-1, 2)), *tables)
+
+    def arrays(self) -> dict[str, np.ndarray]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def joined(self, other: QualityEstimator) -> QualityEstimator:
+        pairs = zip(self.arrays().values(), other.arrays().values(), strict=True)
+        return QualityEstimator(*map(np.vstack, pairs))
+
+    @cached_property
+    def usual_dice(self) -> dict[int, float]:
+        return _by_index(self.dice, np.median) if self.losses.size else {}
+
+    @cached_property
+    def volumes_ml(self) -> dict[int, _Range]:
+        return _by_index(self.truths[:, :2], _range)
+
+    @cached_property
+    def greys(self) -> dict[int, _Range]:
+        return _by_index(self.truths[:, ::2], _range)
+
+    def usual_losses(self, index: int) -> np.ndarray:
+        """Those of all structures, for one that no held-out atlas had."""
+        own = self.losses[self.losses[:, 0] == index]
+        return np.median((own if len(own) else self.losses)[:, 1:], axis=0)
 
     def excess(self, index: int, traits: Traits) -> tuple[float, float, float]:
         """What blur, departure and smallness each add to the log odds against a structure."""
-        blur, departure = self.usual_losses[index]
-        smallness = 0 if traits.is_cut else np.log(self.volumes_ml[index, 1] / traits.volume_ml)
+        blur, departure = self.usual_losses(index)
+        smallness = 0 if traits.is_cut else np.log(self.volumes_ml[index].median / traits.volume_ml)
         return (
             _BLUR_SLOPE * (traits.blur - blur),
             _DEPARTURE_SLOPE * (traits.departure - departure),
@@ -116,10 +134,10 @@ class QualityEstimator:
 
     def departs_far(self, traits: Mapping[int, Traits]) -> bool:
         """Whether a result lies much further from its vote than the atlases' results did."""
-        if not traits:
+        if not (traits and self.losses.size):
             return False
         departures = [seen.departure for seen in traits.values()]
-        usual = self.usual_losses[list(traits), 1]
+        usual = [self.usual_losses(index)[1] for index in traits]
         return bool(np.exp(departures).sum() > _FAR_DEPARTURE * np.exp(usual).sum())
 
     def confidence(self, index: int, traits: Traits) -> float:
@@ -150,6 +168,10 @@ def projected[Case](votes: Mapping[Case, Dice], tested: Mapping[Case, Dice]) -> 
     }
 
 
-def _range(values: Sequence[float]) -> tuple[float, float, float]:
-    ordered, trim = sorted(values), len(values) >= _FEWEST_TO_TRIM
-    return ordered[trim], float(np.median(ordered)), ordered[-1 - trim]
+def _by_index[T](table: np.ndarray, summary: Callable[[np.ndarray], T]) -> dict[int, T]:
+    return {int(n): summary(table[table[:, 0] == n, 1]) for n in np.unique(table[:, 0])}
+
+
+def _range(values: np.ndarray) -> _Range:
+    ordered, trim = sorted(values.tolist()), len(values) >= _FEWEST_TO_TRIM
+    return _Range(ordered[trim], float(np.median(ordered)), ordered[-1 - trim])

@@ -55,7 +55,7 @@ class AtlasRegion:
             settings.medium_mm,
             settings.fine_mm,
         )
-        arrays = atlas.derived("region", (recipe, 2), lambda: _cut_out(atlas, settings))
+        arrays = atlas.derived("region", (recipe, 3), lambda: _cut_out(atlas, settings))
 
         def placed(name: str) -> tuple[np.ndarray, Grid]:
             return arrays[name], Grid(arrays[name].shape, arrays[f"{name}_affine"])
@@ -104,7 +104,7 @@ def _focus_on(mask: np.ndarray, grid: Grid, radius_mm: float) -> LabelMap:
 
 
 def _cut_out(atlas: Atlas, settings: Settings) -> Arrays:
-    cropped = crop_atlas(atlas, settings, _margin_mm(settings))
+    cropped = crop_atlas(atlas, settings, _margin_mm(settings), soft_tissue=True)
     view, labels = View.of(cropped.image, settings), cropped.labels
     coarse = view.medium.grid.coarsened(1.5 * settings.medium_mm)
     covered = cropped.original_labels.resampled(coarse).total() > 0

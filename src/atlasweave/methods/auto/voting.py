@@ -130,7 +130,8 @@ def _vote_at(
     box = expected_box(scan.grid, placed, settings)
     if box is None:
         return None
-    view = View.of(fine_image(scan, box, settings, evenly=evenly), settings)
+    windowed = settings.windowed(scan.crop(box), evenly=evenly, soft_tissue=True)
+    view = View.of(fine_image(windowed, settings), settings)
     levels = levels_for(view.fine.grid, settings.medium_mm)
     aligner = Aligner(view.fine, settings.medium_mm, levels if options.deformable else ())
     tasks = [(atlas.region.atlas, atlas.affine) for atlas in placed]
