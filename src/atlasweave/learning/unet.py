@@ -152,8 +152,8 @@ class UNet:
             self._filters[name] = [filters_of(weights), filters_of(turned(weights))]
 
     def _ratio(self, level: int) -> float:
-        """Of the slices' thickness to the voxels' width."""
-        ratio = self.spacing_mm[0] / self.spacing_mm.min()
+        """Of the slices' thickness to the voxels' greater width."""
+        ratio = self.spacing_mm[0] / self.spacing_mm[1:].max()
         for _ in range(level):
             ratio /= 2 if ratio >= _THICK_RATIO else 1
         return float(ratio)

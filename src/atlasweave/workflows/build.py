@@ -15,11 +15,11 @@ from atlasweave.formats.datasets.cases import (
 )
 from atlasweave.formats.datasets.checks import (
     Findings,
-    Problem,
     check_dataset,
     examine,
     problems_in,
 )
+from atlasweave.formats.datasets.problems import warnings_among
 from atlasweave.formats.files import listed
 from atlasweave.formats.labels.reading import MAX_IDS
 from atlasweave.formats.scans import DEFAULTS, ReadOptions, Source
@@ -114,7 +114,7 @@ def opened_dataset(path: Path, options: ReadOptions = DEFAULTS) -> Dataset:
     try:
         return open_dataset(path, options)
     except InputError:
-        _warnings_among(check_dataset(path, options))
+        warnings_among(check_dataset(path, options))
         raise
 
 
@@ -145,7 +145,7 @@ def store_cases(
     require_shared(folder)
     store = partial(_check_and_store, dataset, folder.absolute(), options)
     results = spread("Checking and storing atlases", store, cases)
-    warn(_warnings_among(problems_in(dataset, [findings for findings, _ in results])))
+    warn(warnings_among(problems_in(dataset, [findings for findings, _ in results])))
     return gathered([atlas for _, atlas in results if atlas], dataset.structures)
 
 
@@ -217,12 +217,6 @@ def save(
 def is_current(manifest: Manifest) -> bool:
     """Whether a library's settings, and what it has learned, fit this release's code."""
     return (manifest.format_version, manifest.edition) == (FORMAT_VERSION, EDITION)
-
-
-def _warnings_among(problems: Sequence[Problem]) -> tuple[str, ...]:
-    if errors := [str(problem) for problem in problems if problem.severity == "error"]:
-        raise InputError("\n".join(errors))
-    return tuple(map(str, problems))
 
 
 def _check_and_store(

@@ -29,7 +29,7 @@ _GOOD_VOTE_DICE = 0.8
 _VOXELS_IN_HAND = 1e8
 """A case holds about 8 bytes for each voxel of its region."""
 _BENT_VOTES = 8
-_BEND, _BEND_LENGTH = 0.04, 0.2
+_BEND, _BEND_LENGTH = 0.035, 0.2
 """Shares of the region's side: about what one atlas misses another subject by, and over how far."""
 
 
