@@ -12,6 +12,8 @@ from atlasweave.runtime.kernels import inlined, kernel
 
 WHOLE = 255
 VOTE_RANKS = 4
+_ON_VOXEL = 5e-4
+"""In voxels. So near to one, its neighbours would add less than a byte can hold."""
 
 
 class Shares(NamedTuple):
@@ -124,6 +126,12 @@ def _sample(
                     differences |= labels[corners[n], 0] ^ first | amounts[corners[n], 0] ^ WHOLE
                 if not differences:
                     new_labels[i, j, k, 0], new_amounts[i, j, k, 0] = first, WHOLE
+                    continue
+                if max(min(fi, one - fi), min(fj, one - fj), min(fk, one - fk)) < _ON_VOXEL:
+                    nearest = corners[4 * (fi > 0.5) + 2 * (fj > 0.5) + (fk > 0.5)]
+                    for rank in range(labels.shape[1]):
+                        new_labels[i, j, k, rank] = labels[nearest, rank]
+                        new_amounts[i, j, k, rank] = amounts[nearest, rank]
                     continue
                 count = 0
                 for n in range(8):
