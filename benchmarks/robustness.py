@@ -5,8 +5,10 @@
 `oblique` labels double-oblique scans of another hospital with the cardiac library.
 """
 
+from argparse import Namespace
+
 import numpy as np
-from common import arguments, cached, print_table
+from common import arguments, built_library, cached, print_table
 from scipy.spatial.transform import Rotation
 
 import atlasweave
@@ -70,8 +72,7 @@ def cases(dataset, split, change):
 
 
 def library_of(dataset, cache):
-    folder = cache / "robustness" / dataset.name / "library"
-    return folder if (folder / "library.json").exists() else atlasweave.build(dataset, folder).path
+    return built_library(Namespace(data=dataset.parent, cache=cache), dataset.name)[0]
 
 
 def mean_dice(library, dataset, change):

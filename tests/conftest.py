@@ -57,6 +57,7 @@ def quick(monkeypatch):
         return Estimate(SoftLabels.of(first.labels()), (first.name,), {1: 0.5})
 
     monkeypatch.setattr(auto, "alike_in_pose", lambda library: library)
+    monkeypatch.setattr(auto, "joined_in_pose", lambda library, added: library)
     monkeypatch.setattr(auto, "prepare", prepare)
     monkeypatch.setattr(auto, "learn", learn)
     monkeypatch.setitem(auto.METHODS, "auto", label)

@@ -62,4 +62,4 @@ def test_bad_scans_and_atlases_are_left_out(quick, phantom_dataset, scan_folder,
 def test_a_large_cohort_is_sampled(quick, phantom_dataset, scan_folder, tmp_path, monkeypatch):
     monkeypatch.setattr(self_training, "MOST_SCANS", 2)
     atlasweave.build(phantom_dataset, tmp_path / "library", unlabelled=scan_folder)
-    assert sum(call[0] == "label" for call in quick) == 2
+    assert sum(call[0] == "label" for call in quick) == 2 * 2  # in two rounds

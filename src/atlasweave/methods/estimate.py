@@ -16,3 +16,5 @@ class Estimate:
     """The Dice to expect, by structure index, where the method can tell."""
     doubts: tuple[str, ...] = ()
     """Reasons to distrust the whole result, in the user's words."""
+    doubted: frozenset[int] = frozenset()
+    """The indices of the structures that the doubts concern, if they concern only some."""

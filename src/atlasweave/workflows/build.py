@@ -270,13 +270,21 @@ def _with_learning(library: Library, earlier: Library | None = None) -> Library:
 def _self_trained(
     library: Library, folder: Path, scans: Sequence[Request], options: ReadOptions, warn: Warn
 ) -> Library:
-    """Learn again, with the scans that a library labels without doubt as further atlases."""
-    if not (further := model_labelled_atlases(library, folder, scans, options, warn)):
-        return library
+    """Learn again, with the scans that a library labels without doubt as further atlases.
+
+    They are labelled twice. The second time they also vote on each other, which evens out their
+    errors, while the networks still know only what persons drew.
+    """
     stored, mirror = unmirrored(library.atlases), exchanged_in(library.atlases) is not None
-    atlases, structures = gathered([*stored, *further], (), first=library.structures)
-    larger = assemble(atlases, structures, mirror=mirror, settings=library.settings)
-    return with_scores(larger, library.learned.atlas_dice)
+    larger = library
+    for told in list, warn:
+        further = model_labelled_atlases(larger, folder, scans, options, told)
+        atlases, structures = gathered([*stored, *further], (), first=library.structures)
+        larger = assemble(
+            atlases, structures, mirror=mirror, settings=library.settings, learned=False
+        )
+        larger = replace(larger, learned=library.learned)
+    return with_scores(_with_learning(larger), library.learned.atlas_dice) if further else library
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:

@@ -1,6 +1,7 @@
 """Turning unlabelled scans into model-labelled atlases."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -8,7 +9,7 @@ import numpy as np
 
 from atlasweave.formats.files import listed
 from atlasweave.formats.scans import ReadOptions
-from atlasweave.image.annotation import Annotation
+from atlasweave.image.annotation import Annotation, label_values
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Library
@@ -23,6 +24,8 @@ from atlasweave.workflows.segment import Request, label_scan, read_inputs
 
 MOST_SCANS = 40
 """Of a larger cohort only so many are read, which bounds the cost."""
+_MOST_DOUBTED = 0.3
+"""Of the structures. A scan with no more doubts than that teaches the others."""
 _ODD_DEVIATIONS = 2
 """A scan whose volumes lie further from the cohort's, on average, is likely labelled wrongly."""
 
@@ -36,7 +39,7 @@ def model_labelled_atlases(
     options: ReadOptions,
     warn: Callable[[Iterable[str]], object],
 ) -> list[Atlas]:
-    """Label some scans, and store those that raise no doubt under a library's folder."""
+    """Label some scans, and store what raises no doubt under a library's folder."""
     places = np.linspace(0, len(requests) - 1, min(len(requests), MOST_SCANS)).round()
     found: list[_Candidate | str] = spread(
         "Labelling the unlabelled scans",
@@ -61,8 +64,17 @@ def model_labelled_atlases(
 def _label_and_store(
     library: Library, folder: Path, options: ReadOptions, request: Request
 ) -> _Candidate | str:
-    inputs = read_inputs(request, library, options)
+    inputs, values = read_inputs(request, library, options), label_values(library.structures)
     labelled = label_scan(inputs, library, choose_method(DEFAULT_METHOD))
-    if labelled.record.doubts or labelled.record.same_as_atlas:
-        return labelled.record, None
-    return labelled.record, store_atlas(folder, inputs.loaded.scan, Annotation(labelled.labels))
+    record, doubted = labelled.record, labelled.estimate.doubted
+    if record.doubts == labelled.estimate.doubts and 0 < len(doubted) <= _MOST_DOUBTED * len(
+        values
+    ):
+        record = replace(record, doubts=())
+    if record.doubts or record.same_as_atlas:
+        return record, None
+    # An atlas abstains on the structures that it lacks.
+    voxels = labelled.labels.voxels
+    voxels = np.where(np.isin(voxels, [values[index - 1] for index in doubted]), 0, voxels)
+    annotation = Annotation(replace(labelled.labels, voxels=voxels))
+    return record, store_atlas(folder, inputs.loaded.scan, annotation)

@@ -43,6 +43,8 @@ class Verdict:
     confidence: Mapping[int, float]
     absent: frozenset[int]
     """The structures of which the result holds only a remnant."""
+    doubted: frozenset[int]
+    """Empty if the whole scan is doubtful."""
 
 
 def judged(
@@ -65,25 +67,27 @@ def judged(
         )
     }
     confidence = {n: quality.confidence(n, seen) for n, seen in traits.items() if n in scored}
+    doubted = frozenset(() if doubts else reasons)
     worst = sorted(reasons, key=lambda index: confidence.get(index, 0))
     doubts += tuple(f"{_name(library, index)} {reasons[index]}." for index in worst[:_MOST_NAMED])
     if rest := [_name(library, index) for index in worst[_MOST_NAMED:]]:
         doubts += (f"Also doubtful: {listed(rest)}.",)
-    return Verdict(doubts, confidence, absent)
+    return Verdict(doubts, confidence, absent, doubted)
 
 
 def trouble(index: int, traits: Traits, quality: QualityEstimator) -> str | None:
     """What is wrong with a structure that was found, as the rest of a sentence."""
     (least_ml, _, most_ml), volume_ml = quality.volumes_ml[index], traits.volume_ml
     # A few atlases show only a part of what is normal.
-    factor = _SIZE_FACTOR * (1 + 2 / max(len(quality.fits), 1) ** 1.5)
+    leeway = max(len(quality.fits), 1) ** -1.5
+    factor, margin = _SIZE_FACTOR * (1 + 2 * leeway), _GREY_MARGIN * (1 + leeway)
     if volume_ml > factor * most_ml or (volume_ml < least_ml / factor and not traits.is_cut):
         return (
             f"is implausibly {'large' if volume_ml > most_ml else 'small'}: {_ml(volume_ml)} ml, "
             f"against {_ml(least_ml)} to {_ml(most_ml)} in the atlases"
         )
     darkest, _, brightest = quality.greys[index]
-    if not darkest - _GREY_MARGIN < traits.grey < brightest + _GREY_MARGIN:
+    if not darkest - margin < traits.grey < brightest + margin:
         return f"is much {'darker' if traits.grey < darkest else 'brighter'} than in the atlases"
     if index not in quality.usual_dice:
         is_far = traits.departure > np.log(1 - _LEAST_DICE_WITH_VOTE)

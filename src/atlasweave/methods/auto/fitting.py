@@ -9,6 +9,7 @@ import numpy as np
 from atlasweave.learning.samples import TrainingCase
 from atlasweave.learning.training import Phase, train_unet
 from atlasweave.library.library import Learned, Library
+from atlasweave.library.model_labelled import by_model
 from atlasweave.methods.auto.correction import train_corrector
 from atlasweave.methods.auto.leave_one_out import (
     LeftOutCase,
@@ -36,8 +37,10 @@ _FIRST_SHARE, _HANDOVER_RATE = 0.6, 0.5
 _MOST_VOXELS = 2.6e8
 # By how much a choice must win, as a few held-out cases and a half-trained network say little.
 _VOTE_MARGIN, _ALONE_MARGIN = 0.01, 0.005
-_LONE_SHARE = 0.4
-"""Of the effort. Longer training learns a lone subject by heart."""
+_NOISY_SHARE = 0.4
+"""Of the effort. Longer training learns a lone subject, or the model's own errors, by heart."""
+_LEAST_PERSONS_SHARE = 0.25
+"""Of the patches, however many atlases are model-labelled."""
 _MOST_GROWTH = 1.5
 """Of the number of atlases, beyond which a library learns from the start again."""
 _FURTHER_SHARE, _FURTHER_RATE = 0.12, 0.15
@@ -105,8 +108,9 @@ def _trained(library: Library, surveys: Surveys) -> tuple[Model, Trial]:
     network = Network.untrained(library, [case.voted for case in cases])
     examples = dict(zip(cases, thread_map(partial(_example, network), cases), strict=True))
     voxels = effort(sum(survey.wrong_voxels for survey in surveys.values()))
+    voxels *= _NOISY_SHARE if by_model(library.atlases) else 1
     first = Phase("Training the U-Net", _FIRST_SHARE * voxels, (1, _HANDOVER_RATE), seed)
-    network = _further(network, [examples[case] for case in others], first)
+    network = _further(network, [examples[case] for case in _weighted(others)], first)
 
     plain = Model(in_one_piece=in_one_piece(surveys))
     corrected = replace(plain, corrector=train_corrector(library, others))
@@ -125,7 +129,7 @@ def _trained(library: Library, surveys: Surveys) -> tuple[Model, Trial]:
             "Training it on all atlases", voxels - first.voxels, (_HANDOVER_RATE, 0), seed + 1
         )
         # The held-out cases come twice as often, to catch up.
-        chosen = [examples[case] for case in (*cases, *held_out)]
+        chosen = [examples[case] for case in _weighted([*cases, *held_out])]
         model = replace(model, network=_further(network, chosen, rest))
     return model, best
 
@@ -136,7 +140,7 @@ def _learned_alone(library: Library) -> Learned:
         return Learned()
     surveys = surveyed(cases)
     network = Network.untrained(library, [case.voted for case in cases])
-    voxels = _LONE_SHARE * effort(sum(survey.wrong_voxels for survey in surveys.values()))
+    voxels = _NOISY_SHARE * effort(sum(survey.wrong_voxels for survey in surveys.values()))
     phase = Phase("Training the U-Net", voxels, (1, 0), library.settings.seed)
     truths = {case.atlas: survey.traits for case, survey in surveys.items()}
     model = Model(
@@ -146,6 +150,12 @@ def _learned_alone(library: Library) -> Learned:
         quality=QualityEstimator.fit(list(truths.values())),
     )
     return Learned(model.arrays())
+
+
+def _weighted(cases: Sequence[LeftOutCase]) -> list[LeftOutCase]:
+    drawn = [case for case in cases if case.atlas.labelled_by == "person"]
+    wanted = (len(cases) - len(drawn)) * _LEAST_PERSONS_SHARE / (1 - _LEAST_PERSONS_SHARE)
+    return [*cases, *drawn * (round(wanted / max(len(drawn), 1)) - 1)]
 
 
 def _further(network: Network, examples: Sequence[TrainingCase], phase: Phase) -> Network:

@@ -37,9 +37,8 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
     verdict = judged(library, voted, traits, model.quality)
     present = {n: region for n, region in found.regions.items() if n not in verdict.absent}
     found = smoothed(SoftLabels(found.grid, present), voted.channels[0], options.smoothness)
-    return Estimate(
-        found.turned(voted.order.inverse), voted.voters, verdict.confidence, verdict.doubts
-    )
+    found = found.turned(voted.order.inverse)
+    return Estimate(found, voted.voters, verdict.confidence, verdict.doubts, verdict.doubted)
 
 
 def redrawn(library: Library, voted: Voted, model: Model, options: AutoOptions) -> SoftLabels:

@@ -79,7 +79,9 @@ def sound_among(surveys: Surveys) -> Surveys:
 
 def held_out_of(cases: Sequence[LeftOutCase]) -> list[LeftOutCase]:
     """Some subjects' cases. A structure that none of the others has stays in training."""
-    subjects = sorted({case.subject for case in cases})
+    made = [case for case in cases if case.atlas.labelled_by == "model"]
+    # Beside model-labelled atlases, the few that persons drew are too precious to hold out.
+    subjects = sorted({case.subject for case in made or cases})
     chosen: list[int] = []
     for subject in subjects[::_HELD_OUT_EVERY]:
         taught = {n for c in cases if c.subject not in (*chosen, subject) for n in c.atlas.indices}
