@@ -1,3 +1,4 @@
+import shutil
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -11,9 +12,13 @@ from atlasweave.evaluation.phantom import phantom_cohort
 from atlasweave.image.grid import Grid
 from atlasweave.image.soft_labels import SoftLabels
 from atlasweave.image.volumes import LabelMap
+from atlasweave.library.library import Learned
 from atlasweave.library.settings import Settings
+from atlasweave.library.store import open_library
 from atlasweave.localisation import locate
+from atlasweave.methods.auto import learn_further
 from atlasweave.methods.auto.clean_up import largest_pieces
+from atlasweave.methods.auto.model import Model
 from atlasweave.methods.auto.voting import choose_voters
 from atlasweave.workflows import build
 
@@ -53,14 +58,56 @@ def test_any_thread_count_gives_the_same_probabilities(cohort, library, tmp_path
     assert np.array_equal(first.probability(1), second.probability(1))
 
 
-def test_a_lone_atlas_labels_a_scan_and_promises_nothing(cohort, tmp_path):
-    lone = built(tmp_path, cohort[:1])
+def mean_dice(library, case, **options):
+    return np.mean(list(dice_of(library, case, options=options).values()))
+
+
+@pytest.fixture(scope="module")
+def lone(cohort, tmp_path_factory):
+    return built(tmp_path_factory.mktemp("lone"), cohort[:1])
+
+
+def test_a_lone_atlas_has_patches_and_networks(cohort, lone):
+    vote = {"unet": False, "corrector": False}
+    plain, searched = (mean_dice(lone, cohort[5], patches=on, **vote) for on in (False, True))
+    assert mean_dice(lone, cohort[5]) > searched > max(plain, 0.75)
+
+
+def test_a_lone_atlas_promises_nothing_but_has_doubts(cohort, lone):
     assert all(structure.expected_dice is None for structure in lone.structures)
-    searched, plain = (
-        np.mean(list(dice_of(lone, cohort[5], options=options).values()))
-        for options in ({}, {"patches": False})
+    scan, truth, affine = cohort[5]
+    sound, hollow = (
+        atlasweave.segment(lone, (voxels, affine))[0].record
+        for voxels in (scan, np.where(truth == NODULE, 0, scan))
     )
-    assert searched > max(plain, 0.75)
+    assert all(structure.confidence is None for structure in sound.structures)
+    assert not sound.doubts
+    assert any(doubt.startswith("label_5 ") for doubt in hollow.doubts)
+
+
+def added_to_copy(library, folder, case, **options):
+    scan, labels, affine = case
+    copy = shutil.copytree(library, folder / "copy")
+    return atlasweave.add(copy, (scan, affine), (labels, affine), name="new", **options)
+
+
+def test_add_goes_on_from_the_networks_and_scores_the_new_atlas_first(cohort, library, tmp_path):
+    unseen = dice_of(library, cohort[4], options={"revisit": False})
+    larger = added_to_copy(library, tmp_path, cohort[4])
+    before, after = (open_library(each.path).learned for each in (library, larger))
+    assert after.atlas_dice == before.atlas_dice | {"new": pytest.approx(unseen, abs=0.02)}
+    weights = [each.arrays["network-in1_kernel"].ravel() for each in (before, after)]
+    assert 0.9 < np.corrcoef(weights)[0, 1] < 1
+    assert mean_dice(larger, cohort[5]) > mean_dice(library, cohort[5]) - 0.01
+
+
+def test_a_known_subject_or_much_growth_cannot_go_on_from_the_networks(library):
+    opened = open_library(library.path)
+    twins = [replace(atlas, subject="one") for atlas in opened.atlases[:2]]
+    related = replace(opened, atlases=(*twins, *opened.atlases[2:]))
+    assert learn_further(related, opened.learned, {twins[0].name}) is None
+    small = replace(Model.from_arrays(opened.learned.arrays), atlas_count=2)
+    assert learn_further(opened, Learned(small.arrays()), {"2", "3"}) is None
 
 
 def test_a_structure_that_one_atlas_alone_labelled_is_found(cohort, tmp_path):

@@ -1,9 +1,13 @@
 """`build --unlabelled`."""
 
+from dataclasses import replace
+
 import pytest
 
 import atlasweave
 from atlasweave import cli
+from atlasweave.library.store import open_library
+from atlasweave.methods import auto
 from atlasweave.workflows import self_training
 
 MARKED = tuple(f"phantom0{n} (model-labelled)" for n in (4, 5, 6))
@@ -63,3 +67,18 @@ def test_a_large_cohort_is_sampled(quick, phantom_dataset, scan_folder, tmp_path
     monkeypatch.setattr(self_training, "MOST_SCANS", 2)
     atlasweave.build(phantom_dataset, tmp_path / "library", unlabelled=scan_folder)
     assert sum(call[0] == "label" for call in quick) == 2 * 2  # in two rounds
+
+
+@pytest.mark.parametrize(("doubted", "kept"), [({2}, {1, 3, 5, 8}), ({1, 2}, None), ((), None)])
+def test_a_doubted_structure_alone_is_left_out(
+    quick, phantom_dataset, scan, tmp_path, monkeypatch, doubted, kept
+):
+    label = auto.METHODS["auto"]
+
+    def doubting(*arguments):
+        return replace(label(*arguments), doubts=("Odd.",), doubted=frozenset(doubted))
+
+    monkeypatch.setitem(auto.METHODS, "auto", doubting)
+    library = atlasweave.build(phantom_dataset, tmp_path / "library", unlabelled=scan)
+    made = [set(atlas.ids) - {0} for atlas in open_library(library.path).atlases[4:]]
+    assert made == ([kept] if kept else [])

@@ -13,8 +13,17 @@ _VOXELS_AT_ONCE = 8192
 _NEGLIGIBLE = 0.01
 
 
-def correct(images: FeatureImages, perceptron: Perceptron, indices: Collection[int]) -> SoftLabels:
-    """The current estimate, with new probabilities for some of its structures."""
+def correct(
+    images: FeatureImages,
+    perceptron: Perceptron,
+    indices: Collection[int],
+    *,
+    is_final: bool = True,
+) -> SoftLabels:
+    """The current estimate, with new probabilities for some of its structures.
+
+    Final ones are centred for Dice. For a later stage, that would only inflate small structures.
+    """
 
     def revise(index: int) -> Region | None:
         band = BoundaryFeatures(images, index)
@@ -23,7 +32,9 @@ def correct(images: FeatureImages, perceptron: Perceptron, indices: Collection[i
             predicted = perceptron.predict(band.at(rows), index)
             values[tuple(band.voxels[rows].T)] = np.where(predicted > _NEGLIGIBLE, predicted, 0)
         region = Region(band.box, values).trimmed()
-        return region and Region(region.box, centred_for_dice(region.values))
+        if region and is_final:
+            return Region(region.box, centred_for_dice(region.values))
+        return region
 
     regions = images.current.regions
     largest_first = sorted(indices, key=lambda index: -regions[index].values.size)

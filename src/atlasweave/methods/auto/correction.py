@@ -35,12 +35,12 @@ def train_corrector(library: Library, cases: Sequence[LeftOutCase]) -> Perceptro
 
 
 def corrected(
-    library: Library, voted: Voted, corrector: Perceptron
+    library: Library, voted: Voted, corrector: Perceptron, *, is_final: bool
 ) -> tuple[SoftLabels, list[int]]:
     """All of the vote's structures, and the indices of those that the corrector has moved."""
     images = _images(library, voted)
     indices = _smallest(images.current)
-    return correct(images, corrector, indices), indices
+    return correct(images, corrector, indices, is_final=is_final), indices
 
 
 def _smallest(soft: SoftLabels) -> list[int]:

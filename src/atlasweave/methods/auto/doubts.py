@@ -19,7 +19,7 @@ _MIXED_HANDEDNESS = 0.25
 """With so many atlases mirrored, as in crops of both sides, a mirrored scan is normal."""
 _FEWEST_FOR_ASYMMETRY, _ASYMMETRY_NOISE = 8, 0.0015
 """Left-out heads beat their mirror images by -0.001 to 0.012."""
-_RELIABLE_DICE = 0.7
+_RELIABLE_DICE = 0.75
 """A structure that is usually worse is doubtful in every scan, as its confidence says."""
 _DOUBTFUL_DICE, _DOUBTFUL_ODDS = 0.8, 3
 """A structure must both fall below this, and have so many times the usual odds against it."""

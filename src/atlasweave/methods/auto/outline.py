@@ -44,11 +44,12 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
 def redrawn(library: Library, voted: Voted, model: Model, options: AutoOptions) -> SoftLabels:
     """The vote after both networks. They err in different ways, so their mean beats each."""
     found, moved = voted.vote, list[int]()
+    network = model.network if options.unet else None
     if model.corrector and options.corrector:
-        found, moved = corrected(library, voted, model.corrector)
-    if model.network and options.unet:
+        found, moved = corrected(library, voted, model.corrector, is_final=not network)
+    if network:
         found = _cleaned(found, model, options)
-        found = _mean(model.network.redrawn(replace(voted, vote=found)), found, moved)
+        found = _mean(network.redrawn(replace(voted, vote=found)), found, moved)
     return _cleaned(found, model, options)
 
 
