@@ -14,7 +14,7 @@ lazy from atlasweave.api.studies import crossval, demo, evaluate
 lazy from atlasweave.reviewing.server import ReviewServer, review
 lazy from atlasweave.runtime.errors import InputError
 
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 __all__ = [
     "InputError",
     "ReviewServer",

@@ -13,8 +13,8 @@ from atlasweave.methods.auto.state import Voted
 
 _LEAST_AGREEMENT = 0.05
 """Scans of another anatomy stay below this share of agreeing forest votes."""
-_MOST_MISMATCH = 55.0
-"""For a library too small to show what is usual."""
+_MOST_MISMATCH = 50.0
+"""For a library too small to show what is usual. Left-out atlases of five anatomies stay below."""
 _MIXED_HANDEDNESS = 0.25
 """With so many atlases mirrored, as in crops of both sides, a mirrored scan is normal."""
 _FEWEST_FOR_ASYMMETRY, _ASYMMETRY_NOISE = 8, 0.0015
