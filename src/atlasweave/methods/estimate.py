@@ -15,6 +15,6 @@ class Estimate:
     confidence: Mapping[int, float] = field(default_factory=dict)
     """The Dice to expect, by structure index, where the method can tell."""
     doubts: tuple[str, ...] = ()
-    """Reasons to distrust the whole result, in the user's words."""
+    """Reasons to distrust the result, in the user's words."""
     doubted: frozenset[int] = frozenset()
     """The indices of the structures that the doubts concern, if they concern only some."""

@@ -1,6 +1,6 @@
 """From labelled scans to a library."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -33,7 +33,7 @@ from atlasweave.library.inventory import store_atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import FORMAT_VERSION, Manifest, read_manifest
 from atlasweave.library.mirrors import exchanged_in, unmirrored, with_mirror_images
-from atlasweave.library.model_labelled import by_model, by_persons, with_scores
+from atlasweave.library.model_labelled import by_model, with_scores
 from atlasweave.library.settings import Settings
 from atlasweave.library.store import open_library, publish, writing
 from atlasweave.library.subjects import likeness_notes
@@ -101,7 +101,7 @@ def build_library(
         library = assemble(atlases, structures, mirror=mirror, seed=seed, learned=False)
         warn(likeness_notes(map(unmirrored, library.by_subject)))
         reused = None if overwrite else _with_earlier_learning(folder, library)
-        library = reused or _with_learning(library)
+        library = reused or with_learning(library)
         if scans:
             library = _self_trained(library, folder, scans, options, warn)
         elif by_model(predecessor.listed_atlases):
@@ -183,18 +183,17 @@ def assemble(
     settings: Settings | None = None,
     prepared: bool = True,
     learned: bool = True,
-    earlier: Library | None = None,
+    added: Collection[str] = (),
 ) -> Library:
     """A library of stored atlases, configured from them unless `settings` are given.
 
     `auto` needs it `prepared` and `learned`; other methods derive what they need as they go.
-    It goes on from an `earlier` library of the same settings, if that only lacks some atlases.
+    If some atlases are named as `added`, the others keep their poses.
     """
     if mirror:
         structures = with_both_sides(structures)
         atlases = [replace(atlas, structure_ids=label_values(structures)) for atlas in atlases]
     library = Library(tuple(atlases), tuple(structures), settings or configure(atlases, seed=seed))
-    added = earlier and _added_since(earlier, library)
     if prepared:
         require_shared(atlases[0].folder)
         library = auto.joined_in_pose(library, added) if added else auto.alike_in_pose(library)
@@ -203,7 +202,18 @@ def assemble(
     library = replace(library, atlases=with_mirror_images(library.atlases, exchanged))
     if prepared:
         spread("Preparing atlases", partial(_prepare, library), range(len(library.atlases)))
-    return _with_learning(library, earlier if added else None) if learned else library
+    return with_learning(library) if learned else library
+
+
+def with_learning(library: Library, earlier: Library | None = None) -> Library:
+    """If it can, it goes on from an `earlier` library that only lacks some of the atlases."""
+    # Each overlap is a class too.
+    classes = replace(library, structures=structures_for(label_values(library.structures)))
+    learned = None
+    if earlier:
+        added = {a.name for a in library.atlases} - {a.name for a in earlier.atlases}
+        learned = auto.learn_further(classes, earlier.learned, added)
+    return with_scores(replace(library, learned=learned or auto.learn(classes)), {})
 
 
 def save(
@@ -246,27 +256,6 @@ def _prepare(library: Library, place: int) -> None:
     auto.prepare(library, library.atlases[place])
 
 
-def _added_since(earlier: Library, library: Library) -> set[str]:
-    """The names of the new atlases. There are none if anything else that was taught has changed."""
-
-    def taught(atlases: Iterable[Atlas]) -> set[tuple[str, str, str | None]]:
-        return {(a.name, a.fingerprint, a.subject) for a in by_persons(unmirrored(atlases))}
-
-    before, now = taught(earlier.atlases), taught(library.atlases)
-    is_kept = before <= now and label_values(earlier.structures) == label_values(library.structures)
-    return {name for name, *_ in now - before} if is_kept else set()
-
-
-def _with_learning(library: Library, earlier: Library | None = None) -> Library:
-    # Each overlap is a class too.
-    classes = replace(library, structures=structures_for(label_values(library.structures)))
-    learned = None
-    if earlier:
-        added = {a.name for a in library.atlases} - {a.name for a in earlier.atlases}
-        learned = auto.learn_further(classes, earlier.learned, added)
-    return with_scores(replace(library, learned=learned or auto.learn(classes)), {})
-
-
 def _self_trained(
     library: Library, folder: Path, scans: Sequence[Request], options: ReadOptions, warn: Warn
 ) -> Library:
@@ -281,10 +270,15 @@ def _self_trained(
         further = model_labelled_atlases(larger, folder, scans, options, told)
         atlases, structures = gathered([*stored, *further], (), first=library.structures)
         larger = assemble(
-            atlases, structures, mirror=mirror, settings=library.settings, learned=False
+            atlases,
+            structures,
+            mirror=mirror,
+            settings=library.settings,
+            learned=False,
+            added={atlas.name for atlas in further},
         )
         larger = replace(larger, learned=library.learned)
-    return with_scores(_with_learning(larger), library.learned.atlas_dice) if further else library
+    return with_scores(with_learning(larger), library.learned.atlas_dice) if further else library
 
 
 def _with_earlier_learning(folder: Path, library: Library) -> Library | None:

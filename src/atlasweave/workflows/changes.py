@@ -11,18 +11,26 @@ from atlasweave.formats.scans import DEFAULTS, ReadOptions
 from atlasweave.formats.structures.choice import as_choice
 from atlasweave.formats.structures.lists import ignore_id, merged_by_name
 from atlasweave.formats.structures.names import name_key
+from atlasweave.image.annotation import label_values
 from atlasweave.image.volumes import Structure
 from atlasweave.library.atlas import Atlas
 from atlasweave.library.library import Library
 from atlasweave.library.manifest import Manifest, read_manifest
 from atlasweave.library.mirrors import unmirrored, with_mirror_images
-from atlasweave.library.model_labelled import by_persons, giving_way, with_scores
+from atlasweave.library.model_labelled import by_model, by_persons, giving_way, with_scores
 from atlasweave.library.store import LearnedArraysError, open_library, read_learned, writing
 from atlasweave.library.subjects import likeness_notes
 from atlasweave.library.succession import are_equal
 from atlasweave.runtime.errors import InputError
 from atlasweave.workflows.additions import Addition
-from atlasweave.workflows.build import assemble, gathered, is_current, save, store_case
+from atlasweave.workflows.build import (
+    assemble,
+    gathered,
+    is_current,
+    save,
+    store_case,
+    with_learning,
+)
 from atlasweave.workflows.migration import update
 
 
@@ -167,8 +175,26 @@ def _with_atlases(
     # Structures keep their indices, on which the atlases' derived arrays depend.
     atlases, structures = gathered(atlases, named, first=manifest.structures)
     mirror, seed = manifest.mirror is not None, manifest.seed(folder)
+    added = _added_since(earlier, atlases, structures) if earlier else set()
     library = assemble(
-        atlases, structures, mirror=mirror, seed=seed, settings=settings, earlier=earlier
+        atlases, structures, mirror=mirror, seed=seed, settings=settings, learned=False, added=added
     )
-    library = with_scores(library, manifest.atlas_dice)
+    library = with_scores(with_learning(library, earlier if added else None), manifest.atlas_dice)
     return save(folder, library, manifest.stored_atlases(folder), is_chosen=manifest.is_chosen)
+
+
+def _added_since(
+    earlier: Library, atlases: Sequence[Atlas], structures: Sequence[Structure]
+) -> set[str]:
+    """The new atlases' names, or none if what was learned no longer holds."""
+    before, now = (
+        {(atlas.name, atlas.fingerprint, atlas.subject) for atlas in by_persons(some)}
+        for some in (unmirrored(earlier.atlases), atlases)
+    )
+    holds = (
+        before <= now
+        and label_values(earlier.structures) == label_values(structures)
+        # Only their presence caps the confidence that model-labelled atlases have taught.
+        and bool(by_model(earlier.atlases)) == bool(by_model(atlases))
+    )
+    return {name for name, *_ in now - before} if holds else set()
