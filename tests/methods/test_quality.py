@@ -22,6 +22,13 @@ def test_confidence_is_the_usual_dice_and_falls_with_each_bad_sign():
     assert quality.confidence(1, USUAL._replace(volume_ml=10, is_cut=True)) == pytest.approx(0.9)
 
 
+def test_of_two_results_the_likelier_one_counts_more():
+    shares, usual = estimator().shares, {1: USUAL}
+    assert shares(usual, usual) == {1: 0.5}
+    assert shares(usual, {1: USUAL._replace(departure=-0.5)})[1] > 0.85
+    assert (shares({}, usual), shares(usual, {})) == ({1: 0}, {1: 1})
+
+
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [

@@ -1,6 +1,6 @@
 """Probabilities of many structures, each kept only where it is not zero."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,13 +67,17 @@ class SoftLabels:
             np.maximum(best[region.box], region.values, out=best[region.box])
         return LabelMap(voxels, self.grid)
 
-    def blended(self, other: SoftLabels) -> SoftLabels:
-        """The mean with another map on the same grid. A structure that one lacks is kept whole."""
+    def blended(self, other: SoftLabels, shares: Mapping[int, float] | None = None) -> SoftLabels:
+        """The mean with another map on the same grid. A structure that one lacks is kept whole.
+
+        `shares` are the other map's weights by structure, in place of one half.
+        """
         regions = other.regions | self.regions
         for index in self.regions.keys() & other.regions.keys():
             if self.regions[index] is not other.regions[index]:
                 box, (first, second) = side_by_side([self, other], index)
-                regions[index] = Region(box, (first + second) / 2)
+                share = (shares or {}).get(index, 0.5)
+                regions[index] = Region(box, (1 - share) * first + share * second)
         return SoftLabels(self.grid, regions)
 
     def capped(self) -> SoftLabels:

@@ -32,7 +32,9 @@ def label(library: Library, target: Target, options: AutoOptions) -> Estimate:
     is_far = options.revisit and model.quality.departs_far(traits)
     if is_far and (again := vote_again(library, target, voted, found, options)):
         second = redrawn(library, again, model, options)
-        found = _cleaned(second.blended(found.resampled(second.grid)).capped(), model, options)
+        shares = model.quality.shares(traits, traits_of(again, second))
+        found = second.blended(found.resampled(second.grid), shares).capped()
+        found = _cleaned(found, model, options)
         traits = traits_of(voted, found)  # the second vote follows the result, and proves nothing
     verdict = judged(library, voted, traits, model.quality)
     present = {n: region for n, region in found.regions.items() if n not in verdict.absent}

@@ -140,6 +140,17 @@ class QualityEstimator:
         usual = [self.usual_losses(index)[1] for index in traits]
         return bool(np.exp(departures).sum() > _FAR_DEPARTURE * np.exp(usual).sum())
 
+    def shares(self, first: Mapping[int, Traits], second: Mapping[int, Traits]) -> dict[int, float]:
+        """The first of two results' weights. Each structure counts by the odds that it is right."""
+
+        def odds(index: int, traits: Mapping[int, Traits]) -> float:
+            return float(np.exp(-sum(self.excess(index, traits[index])))) if index in traits else 0
+
+        return {
+            index: odds(index, first) / (odds(index, first) + odds(index, second))
+            for index in self.volumes_ml.keys() & {*first, *second}
+        }
+
     def confidence(self, index: int, traits: Traits) -> float:
         """The Dice to expect."""
         usual = np.clip(self.usual_dice[index], 0.01, 0.99)
