@@ -14,7 +14,7 @@ from atlasweave.image.volumes import Scan
 
 _DEGREE = 3
 _SAMPLES = 12_000
-_ROUNDS, _MATRIX_ROWS = 10, 5000
+_ROUNDS = 10
 _SAME_TISSUE = 0.05
 """The difference in log intensity at which a pair of points counts half."""
 WEAK, STRONG = 0.25, 0.55
@@ -79,14 +79,11 @@ def _fit(logs: np.ndarray, terms: np.ndarray) -> np.ndarray | None:
     if known.sum() < 20 * terms.shape[3]:
         return None
     differences, rows = differences[known], rows[known]
-    # The matrix costs the most and matters the least, so a sample of the rows stands for it.
-    thinned = slice(None, None, len(rows) // _MATRIX_ROWS + 1)
-    few, weights = np.ascontiguousarray(rows[thinned]), np.ones_like(differences)
-    coefficients, residuals = np.zeros(terms.shape[3], np.float32), differences
+    weights = np.ones_like(differences)
     for _ in range(_ROUNDS):
-        normal = ((few.T * weights[thinned]) @ few).astype(float) * len(rows) / len(few)
+        weighted = rows.T * weights
+        normal = (weighted @ rows).astype(float)
         normal += _RIDGE * normal.trace() / len(normal) * np.eye(len(normal))
-        coefficients += np.linalg.solve(normal, weights * residuals @ rows)
-        residuals = differences - rows @ coefficients
-        weights = 1 / (1 + np.square(residuals / _SAME_TISSUE))
+        coefficients = np.linalg.solve(normal, weighted @ differences).astype(np.float32)
+        weights = 1 / (1 + np.square((differences - rows @ coefficients) / _SAME_TISSUE))
     return coefficients
