@@ -71,7 +71,7 @@ def spy(monkeypatch):
     )
     monkeypatch.setattr(methods, "_module", lambda name: module)
     monkeypatch.setattr(build, "_prepare", lambda library, place: None)
-    monkeypatch.setattr(build, "_with_learning", learn)
+    monkeypatch.setattr(build, "with_learning", learn)
     monkeypatch.setattr(build, "configure", configure)
     with use_threads(1):
         yield seen
