@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from formats.samples import AFFINE, anatomy, load_case, save
-from scipy.ndimage import affine_transform
+from scipy.ndimage import affine_transform, binary_dilation
 
 import atlasweave
 from atlasweave import InputError, SomeScansFailed, cli
@@ -227,6 +227,19 @@ def test_a_channel_is_placed_by_its_header(tmp_path):
         read_channels(tmp_path / "a_0000.nii", TWO)
     loaded = read_channels(tmp_path / "a_0000.nii", ReadOptions(same_grid=True, channels=("", "")))
     np.testing.assert_array_equal(loaded.scan.further_channels[0], second)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_channel_that_shows_one_spot_stays_where_it_is(tmp_path, seed):
+    ((scan, labels),), random = phantom_cohort(1, seed=seed), np.random.default_rng(seed)
+    spot = np.zeros(scan.grid.shape, bool)
+    spot[*random.choice(np.argwhere(labels.voxels == 1))] = True
+    second = 100 * binary_dilation(spot, iterations=4) + random.normal(0, 10, spot.shape)
+    for number, voxels in enumerate((scan.voxels, second.astype(np.float32))):
+        save(tmp_path / f"a_000{number}.nii", voxels, scan.grid.affine)
+    loaded = read_channels(tmp_path / "a_0000.nii", TWO)
+    np.testing.assert_allclose(loaded.scan.further_channels[0], second, atol=1e-3)
+    assert not loaded.notes
 
 
 def test_a_channel_that_moved_is_aligned(tmp_path):

@@ -19,6 +19,8 @@ _LEAST_GAIN = 1.07
 
 Pairs of T1 and T2 that their makers had aligned gained up to 1.04.
 """
+_LEAST_INFORMATION = 0.1
+"""In nats a point. A channel that shows less of the anatomy, such as one spot, fits anywhere."""
 
 
 def motion_between(fixed: Volume, moving: Volume) -> tuple[np.ndarray, float] | None:
@@ -48,7 +50,7 @@ def motion_between(fixed: Volume, moving: Volume) -> tuple[np.ndarray, float] | 
     pose_mm, moves = np.zeros(6), np.concatenate([np.eye(6), -np.eye(6)])
     best = start = score(pose_mm)
     for step in _STEPS:
-        if step < 0.5 and best < _LEAST_GAIN * start:
+        if step < 0.5 and best < max(_LEAST_GAIN * start, _LEAST_INFORMATION * len(rows)):
             return None
         for _ in range(_MOST_MOVES):
             tried = pose_mm + step * voxel_mm * moves
