@@ -5,8 +5,6 @@
 `oblique` labels double-oblique scans of another hospital with the cardiac library.
 """
 
-from argparse import Namespace
-
 import numpy as np
 from common import arguments, built_library, cached, print_table
 from scipy.spatial.transform import Rotation
@@ -71,10 +69,6 @@ def cases(dataset, split, change):
         yield path.name.split(".")[0], ((voxels, affine), (labels.voxels, affine))
 
 
-def library_of(dataset, cache):
-    return built_library(Namespace(data=dataset.parent, cache=cache), dataset.name)[0]
-
-
 def mean_dice(library, dataset, change):
     dice, reported = [], 0
     for _, (image, truth) in cases(dataset, "Ts", change):
@@ -87,14 +81,14 @@ def mean_dice(library, dataset, change):
     return f"{mean:.3f}" + f" ({reported})" * bool(reported)
 
 
-def scan_figures(dataset, cache):
+def scan_figures(given, dataset):
     for title, change in CHANGES.items():
         if title.startswith("Shading") and dataset.name not in MR_SETS:
             yield ""
             continue
         yield cached(
-            cache / "robustness" / dataset.name / f"{change.__name__}.json",
-            lambda change=change: mean_dice(library_of(dataset, cache), dataset, change),
+            given.cache / "robustness" / dataset.name / f"{change.__name__}.json",
+            lambda change=change: mean_dice(built_library(given, dataset.name)[0], dataset, change),
         )
 
 
@@ -109,9 +103,9 @@ def atlas_figure(dataset, cache):
     return cached(folder / "atlases.json", measure)
 
 
-def oblique_rows(data, cache):
+def oblique_rows(given):
     """Only the slices that are labelled count."""
-    library = library_of(data / "cardiac", cache)
+    data, library = given.data, built_library(given, "cardiac")[0]
     usual = read_scan(min((data / "cardiac").glob("imagesTr/*.gz"))).scan.grid
     for path in sorted(data.glob("oblique/images/*.gz")):
         scan = read_scan(path).scan
@@ -134,7 +128,7 @@ if __name__ == "__main__":
     datasets = [given.data / name for name in SETS if (given.data / name).is_dir()]
     header = ["", *(dataset.name for dataset in datasets)]
     if "scans" in given.parts:
-        columns = [list(scan_figures(dataset, given.cache)) for dataset in datasets]
+        columns = [list(scan_figures(given, dataset)) for dataset in datasets]
         title = "Mean Dice, and in brackets the scans reported as mirrored"
         print_table(title, header, zip(CHANGES, *columns, strict=True))
     if "atlases" in given.parts:
@@ -142,4 +136,4 @@ if __name__ == "__main__":
         print_table("Mean Dice", header, [row])
     if "oblique" in given.parts:
         header = ["Scan", "The scanner's header", "The atlases' header"]
-        print_table("Dice of the left ventricle", header, oblique_rows(given.data, given.cache))
+        print_table("Dice of the left ventricle", header, oblique_rows(given))

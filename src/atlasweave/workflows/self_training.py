@@ -67,9 +67,8 @@ def _label_and_store(
     inputs, values = read_inputs(request, library, options), label_values(library.structures)
     labelled = label_scan(inputs, library, choose_method(DEFAULT_METHOD))
     record, doubted = labelled.record, labelled.estimate.doubted
-    if record.doubts == labelled.estimate.doubts and 0 < len(doubted) <= _MOST_DOUBTED * len(
-        values
-    ):
+    are_few = 0 < len(doubted) <= _MOST_DOUBTED * len(values)
+    if are_few and record.doubts == labelled.estimate.doubts:
         record = replace(record, doubts=())
     if record.doubts or record.same_as_atlas:
         return record, None

@@ -41,10 +41,10 @@ def alike_in_pose(library: Library) -> Library:
 
 def joined_in_pose(library: Library, added: Collection[str]) -> Library:
     """The library with the added atlases in the axis order that suits the others."""
-    settled = {atlas.name: atlas for atlas in library.atlases if atlas.name not in added}
+    settled = [atlas for atlas in library.atlases if atlas.name not in added]
     new = tuple(atlas for atlas in library.atlases if atlas.name in added)
-    turned = {a.name: a for a in _turned(replace(library, atlases=new), [*settled.values()])}
-    return replace(library, atlases=tuple((settled | turned)[a.name] for a in library.atlases))
+    turned = {a.name: a for a in _turned(replace(library, atlases=new), settled)}
+    return replace(library, atlases=tuple(turned.get(a.name, a) for a in library.atlases))
 
 
 def _typical(library: Library) -> Atlas:
